@@ -1,0 +1,78 @@
+"""What every back end implements. `reference.py` specifies each op's values and rounding.
+
+Activations share one floating dtype, the compute dtype, which norm weights, biases and the KV cache
+have too. The last axis of every argument is contiguous. Queries, keys and values may be views into a
+fused projection, so their other strides are free. No op but `write_kv` changes an argument.
+
+A KV cache is [pages, kv_heads, PAGE_SIZE, head_dim]. Slot s is row s % PAGE_SIZE of page s // PAGE_SIZE.
+Slots that no sequence has written may hold anything, NaN included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class PagedBatch:
+    """The sequences of one step. A sequence's queries are its last tokens, and their keys are cached.
+
+    A CUDA graph replays a batch of decodes with new values in the tensors and stale `host_context_lens`,
+    so a kernel that runs on a card takes context lengths from the tensor alone.
+    """
+
+    block_table: Tensor  # int32 [sequences, pages]; entries past a sequence's end are valid but arbitrary
+    query_starts: Tensor  # int32 [sequences + 1], offsets into the step's flat tokens
+    context_lens: Tensor  # int32 [sequences], queries included
+    host_query_starts: tuple[int, ...]
+    host_context_lens: tuple[int, ...]
+    num_decodes: int  # this many leading sequences have exactly one query; later ones have one or more
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of tokens that attend only among themselves: pictures, frame pairs, tiles or windows."""
+
+    starts: Tensor  # int32 [segments + 1]
+    lengths: tuple[int, ...]
+
+    @classmethod
+    def of(cls, lengths: Sequence[int], device: torch.device) -> Segments:
+        starts = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32)
+        return cls(starts.to(device), tuple(lengths))
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which back end serves an op, and why."""
+
+    backend: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Ops:
+    """One function per op, with the signature of its namesake in `reference.py`."""
+
+    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
+    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    silu_and_mul: Callable[[Tensor], Tensor]
+    quick_gelu: Callable[[Tensor], Tensor]
+    rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    write_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
+    paged_attention: Callable[[Tensor, Tensor, Tensor, PagedBatch, float], Tensor]
+    varlen_attention: Callable[[Tensor, Tensor, Tensor, Segments, float], Tensor]
+    attention_rows: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    choices: Mapping[str, Choice]
+
+
+OP_NAMES = tuple(field.name for field in fields(Ops) if field.name != "choices")

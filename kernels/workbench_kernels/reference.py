@@ -1,0 +1,127 @@
+"""Every op in plain torch: the specification that the fused kernels are tested against.
+
+Each op computes in float32 and rounds to the compute dtype where its code says so.
+"""
+
+from itertools import groupby
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
+
+# Queries per attention call, which bounds the causal mask at this many rows.
+_QUERY_BLOCK = 512
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise the last axis. As in transformers, round before multiplying by the weight."""
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The norm of the rounded sum, and that sum. x, residual: [tokens, width]."""
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """x: [tokens, width]."""
+    return F.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    """SwiGLU. x: [tokens, 2 * width], the gate first. The gate is rounded before the product."""
+    gate, up = x.chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """x: [tokens, width]."""
+    wide = x.float()
+    return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
+
+
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn channel i with channel i + head_dim / 2.
+
+    q: [tokens, heads, head_dim]. k: [tokens, kv_heads, head_dim]. cos, sin: float32 [tokens, head_dim / 2].
+    """
+    cos, sin = cos[:, None], sin[:, None]
+
+    def turn(x: Tensor) -> Tensor:
+        low, high = x.float().chunk(2, dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+
+    return turn(q), turn(k)
+
+
+def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    """k, v: [tokens, kv_heads, head_dim]. slots: int64 [tokens]."""
+    pages, rows = slots // PAGE_SIZE, slots % PAGE_SIZE
+    k_cache[pages, :, rows] = k
+    v_cache[pages, :, rows] = v
+
+
+def gather_pages(cache: Tensor, pages: Tensor, length: int) -> Tensor:
+    """One sequence's first `length` cached rows, as [kv_heads, length, head_dim]."""
+    used = pages[: -(-length // PAGE_SIZE)].long()
+    return cache.transpose(0, 1)[:, used].flatten(1, 2)[:, :length]
+
+
+def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    """Causal attention over the cache. q and the result: [tokens, heads, head_dim].
+
+    Query head h reads KV head h // (heads / kv_heads).
+    """
+    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    for index, length in enumerate(batch.host_context_lens):
+        first, last = batch.host_query_starts[index : index + 2]
+        keys = gather_pages(k_cache, batch.block_table[index], length).float()
+        values = gather_pages(v_cache, batch.block_table[index], length).float()
+        for start in range(first, last, _QUERY_BLOCK):
+            stop = min(start + _QUERY_BLOCK, last)
+            seen = length - (last - stop)
+            columns = torch.arange(seen, device=q.device)
+            out[start:stop] = F.scaled_dot_product_attention(
+                q[start:stop].float().transpose(0, 1)[None],
+                keys[None, :, :seen],
+                values[None, :, :seen],
+                attn_mask=columns <= columns[start - stop :, None],
+                scale=scale,
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+    return out
+
+
+def varlen_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+    """Unmasked attention within each segment. q, k, v and the result: [tokens, heads, head_dim]."""
+    parts, start = [], 0
+    for length, run in groupby(segments.lengths):
+        stop = start + length * len(list(run))
+        batched = (x[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+        parts.append(F.scaled_dot_product_attention(*batched, scale=scale).transpose(1, 2).flatten(0, 1))
+        start = stop
+    return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
+
+
+def attention_rows(
+    q: Tensor, k_cache: Tensor, pages: Tensor, indices: Tensor, length: int, scale: float
+) -> Tensor:
+    """Attention probabilities of a few queries of one sequence, as float32 [rows, heads, length].
+
+    q: [rows, heads, head_dim]. pages: int32, the sequence's row of the block table. indices: int32 [rows],
+    each below `length`: row r sees keys 0 to indices[r], and its other entries are zero.
+    """
+    keys = gather_pages(k_cache, pages, length).float()
+    grouped = q.float().unflatten(1, (keys.shape[0], -1))
+    scores = torch.einsum("rkgd,knd->rkgn", grouped, keys).flatten(1, 2) * scale
+    hidden = torch.arange(length, device=q.device) > indices[:, None, None]
+    return scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """x: [tokens, inputs]. weight: contiguous [outputs, inputs], in x's dtype or a narrower one."""
+    return F.linear(x, weight.to(x.dtype), bias)

@@ -1,12 +1,15 @@
 """Choose a back end for each op, once per engine, and record why."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
+from importlib import import_module
 from typing import Any
 
 import torch
 
-from workbench_kernels import reference
+from workbench_kernels import flash, reference
 from workbench_kernels.contract import OP_NAMES, Choice, Ops
+from workbench_kernels.selfcheck import check_ops
 
 KERNEL_SETS = ("auto", "reference", "triton")
 
@@ -14,14 +17,66 @@ KERNEL_SETS = ("auto", "reference", "triton")
 Offer = dict[str, tuple[Callable[..., Any], Choice]]
 
 
-def select_ops(device: torch.device, dtype: torch.dtype, kernels: str = "auto") -> Ops:
+def select_ops(
+    device: torch.device,
+    dtype: torch.dtype,
+    kernels: str = "auto",
+    *,
+    heads: int = 12,
+    kv_heads: int = 2,
+    head_dim: int = 128,
+    self_check: bool = True,
+) -> Ops:
     """The ops for activations of `dtype` on `device`.
 
     "auto" takes the fastest kernels, "reference" plain torch, and "triton" insists on Triton, which on
-    a CPU means its interpreter.
+    a CPU means its interpreter. On a real card, each fused op is first compared with the reference at the
+    given head counts, and replaced by it, with a warning, if they differ.
     """
-    served: Offer = {
-        name: (getattr(reference, name), Choice("reference", "plain torch")) for name in OP_NAMES
-    }
+    if kernels not in KERNEL_SETS:
+        raise ValueError(f"kernels={kernels!r} is not known: use one of {', '.join(KERNEL_SETS)}")
+    if kernels == "reference":
+        return _assemble(_plain('plain torch, as kernels="reference" asks'))
+
+    served = _plain(f"plain torch: no fused kernel for {str(dtype).removeprefix('torch.')} on {device.type}")
+    if kernels == "triton":
+        served |= _plain("plain torch: Triton does not serve this op") | _offer("triton", device, dtype)
+    elif device.type in ("cpu", "cuda"):
+        try:
+            served |= _offer("cpu" if device.type == "cpu" else "triton", device, dtype)
+        except ValueError as error:
+            warnings.warn(f"Using plain torch, which is slower. {error}", RuntimeWarning, stacklevel=2)
+            served = _plain(f"plain torch: {error}")
+    if device.type != "cuda":
+        return _assemble(served)
+
+    served |= _plain("cuBLAS, through torch", ["linear"]) | flash.offer(device, dtype)
+    if self_check and torch.cuda.is_available():
+        fused = [name for name, (_, choice) in served.items() if choice.backend != "reference"]
+        checks = check_ops(
+            _assemble(served), device, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, names=fused
+        )
+        for name, check in checks.items():
+            if not check.ok:
+                problem = f"the {served[name][1].backend} kernel for {name} failed its self-check ({check})"
+                warnings.warn(f"Using plain torch, which is slower: {problem}", RuntimeWarning, stacklevel=2)
+                served |= _plain(f"plain torch: {problem}", [name])
+    return _assemble(served)
+
+
+def _offer(backend: str, device: torch.device, dtype: torch.dtype) -> Offer:
+    """Imported only now, because Triton and Numba are slow to import and either may be absent."""
+    try:
+        return import_module(f"workbench_kernels.{backend}").offer(device, dtype)
+    except ImportError as error:
+        package = "numba" if backend == "cpu" else "triton"
+        raise ValueError(f"The {backend} kernels do not load ({error}): install {package}") from error
+
+
+def _plain(reason: str, names: Iterable[str] = OP_NAMES) -> Offer:
+    return {name: (getattr(reference, name), Choice("reference", reason)) for name in names}
+
+
+def _assemble(served: Offer) -> Ops:
     functions = {name: function for name, (function, _) in served.items()}
     return Ops(**functions, choices={name: choice for name, (_, choice) in served.items()})

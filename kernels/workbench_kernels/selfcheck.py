@@ -1,0 +1,177 @@
+"""Compare the chosen ops with the reference, on small inputs, on the machine that will run them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, takewhile
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench_kernels import reference
+from workbench_kernels.contract import OP_NAMES, PAGE_SIZE, Ops, PagedBatch, Segments
+
+Arguments = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class OpCheck:
+    """`error` is the worst difference from the float32 reference, as a share of its row's largest value."""
+
+    error: float
+    tolerance: float
+    failure: str | None = None  # the exception, if the op raised one
+
+    @property
+    def ok(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        return self.failure or f"error {self.error:.1e}, limit {self.tolerance:.1e}"
+
+
+class Samples:
+    """Awkward but legal arguments for each op: strided views, shuffled pages and NaN in unused slots."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        heads: int = 12,
+        kv_heads: int = 2,
+        head_dim: int = 128,
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self._generator = torch.Generator().manual_seed(0)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator, device="cpu").to(self.device, self.dtype)
+
+    def qkv(self, tokens: int) -> tuple[Tensor, ...]:
+        counts = [self.heads, self.kv_heads, self.kv_heads]
+        return self.normal(tokens, sum(counts), self.head_dim).split(counts, dim=1)
+
+    def rotary(self, tokens: int) -> Arguments:
+        angles = 3 * self.normal(tokens, self.head_dim // 2).float()
+        return *self.qkv(tokens)[:2], angles.cos(), angles.sin()
+
+    def write_kv(self, tokens: int) -> Arguments:
+        pages = tokens // PAGE_SIZE + 2
+        slots = torch.randperm(pages * PAGE_SIZE, generator=self._generator, device="cpu")[:tokens]
+        caches = self.normal(2, pages, self.kv_heads, PAGE_SIZE, self.head_dim)
+        return *self.qkv(tokens)[1:], *caches, slots.to(self.device)
+
+    def paged_attention(self, sequences: Sequence[tuple[int, int]]) -> Arguments:
+        """sequences: (queries, context length) of each."""
+        counts, lengths = tuple(count for count, _ in sequences), tuple(length for _, length in sequences)
+        needs = [-(-length // PAGE_SIZE) for length in lengths]
+        order = torch.randperm(sum(needs), generator=self._generator, device="cpu") + 1
+        caches = self.normal(2, sum(needs) + 1, self.kv_heads, PAGE_SIZE, self.head_dim)
+        caches[:, 0] = torch.nan
+        table = torch.zeros(len(needs), max(needs) + 1, dtype=torch.int32, device="cpu")
+        for row, pages, length in zip(table, order.split(needs), lengths):
+            row[: len(pages)] = pages
+            caches[:, int(pages[-1]), :, (length - 1) % PAGE_SIZE + 1 :] = torch.nan
+        starts = (0, *accumulate(counts))
+        decodes = len(list(takewhile(lambda count: count == 1, counts)))
+        batch = PagedBatch(
+            table.to(self.device), self._ints(starts), self._ints(lengths), starts, lengths, decodes
+        )
+        return self.qkv(starts[-1])[0], *caches, batch, self.head_dim**-0.5
+
+    def attention_rows(self, indices: Sequence[int], length: int) -> Arguments:
+        q, k_cache, _, batch, scale = self.paged_attention([(len(indices), length)])
+        return q, k_cache, batch.block_table[0], self._ints(indices), length, scale
+
+    def varlen_attention(self, lengths: Sequence[int]) -> Arguments:
+        q, k, v = self.normal(sum(lengths), 3, self.heads, self.head_dim).unbind(1)
+        return q, k, v, Segments.of(lengths, self.device), self.head_dim**-0.5
+
+    def _ints(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+
+def _calls(name: str, samples: Samples) -> list[Arguments]:
+    normal, width = samples.normal, samples.heads * samples.head_dim
+    # The vision towers' head size is not a power of two.
+    vision = Samples(samples.device, samples.dtype, 4, 4, 80)
+    calls: dict[str, Callable[[], list[Arguments]]] = {
+        "rms_norm": lambda: [
+            (normal(5, width), normal(width), 1e-6),
+            (samples.qkv(5)[0], normal(samples.head_dim), 1e-6),
+        ],
+        "add_rms_norm": lambda: [(normal(5, width), normal(5, width), normal(width), 1e-6)],
+        "layer_norm": lambda: [(normal(5, 1280), normal(1280), normal(1280), 1e-6)],
+        "silu_and_mul": lambda: [(normal(5, 2 * 1296),)],
+        "quick_gelu": lambda: [(normal(5, 1296),)],
+        "rotary": lambda: [samples.rotary(5), vision.rotary(5)],
+        "write_kv": lambda: [samples.write_kv(19)],
+        "paged_attention": lambda: [samples.paged_attention([(1, 1), (1, 531), (19, 19), (23, 150)])],
+        "varlen_attention": lambda: [vision.varlen_attention([36, 36, 131])],
+        "attention_rows": lambda: [samples.attention_rows([0, 70, 130], 131)],
+        "linear": lambda: [
+            (normal(1, 272), normal(136, 272), None),
+            (normal(70, 272), normal(136, 272), normal(136)),
+            (
+                normal(5, 272),
+                normal(136, 272).to(torch.bfloat16 if samples.dtype.itemsize > 2 else samples.dtype),
+                None,
+            ),
+        ],
+    }
+    return calls[name]()
+
+
+def on_cpu(value: Any, dtype: torch.dtype) -> Any:
+    """A copy of an op's argument on the CPU, with floating tensors in `dtype`."""
+    if isinstance(value, Tensor):
+        return value.to("cpu", dtype if value.is_floating_point() else value.dtype, copy=True)
+    if isinstance(value, PagedBatch | Segments):
+        return replace(value, **{f.name: on_cpu(getattr(value, f.name), dtype) for f in fields(value)})
+    return value
+
+
+def outputs(function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Tensor, ...]:
+    """An op's results as a tuple. For an op that works in place, these are its tensor arguments."""
+    arguments = tuple(arguments)
+    result = function(*arguments)
+    if result is None:
+        return tuple(value for value in arguments if isinstance(value, Tensor) and value.is_floating_point())
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _error(name: str, function: Callable[..., Any], arguments: Arguments) -> float:
+    expected = outputs(getattr(reference, name), (on_cpu(value, torch.float32) for value in arguments))
+    worst = 0.0
+    for got, want in zip(outputs(function, arguments), expected, strict=True):
+        if got.shape != want.shape:
+            raise ValueError(f"the result has shape {tuple(got.shape)}, not {tuple(want.shape)}")
+        share = (got.cpu().float() - want).abs() / want.abs().amax(-1, keepdim=True)
+        worst = max(worst, float(share.nan_to_num(math.inf, math.inf).max()))
+    return worst
+
+
+@torch.inference_mode()
+def check_ops(
+    ops: Ops,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    heads: int = 12,
+    kv_heads: int = 2,
+    head_dim: int = 128,
+    names: Iterable[str] = OP_NAMES,
+) -> dict[str, OpCheck]:
+    """Check each named op against the reference run in float32 on the CPU. An op that raises has failed."""
+    # An op rounds up to three times. In float32, the limit passes any order of summing and fails TF32.
+    tolerance = max(2 * torch.finfo(dtype).eps, 5e-5)
+    checks = {}
+    for name in names:
+        calls = _calls(name, Samples(device, dtype, heads, kv_heads, head_dim))
+        try:
+            checks[name] = OpCheck(max(_error(name, getattr(ops, name), call) for call in calls), tolerance)
+        except Exception as error:
+            checks[name] = OpCheck(math.inf, tolerance, f"{type(error).__name__}: {error}")
+    return checks

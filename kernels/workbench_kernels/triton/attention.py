@@ -1,0 +1,212 @@
+"""Causal attention over the paged cache.
+
+A tile's rows are (token, query head) pairs that share one KV head, so keys are read once per group and
+even a single decode fills several rows of a tensor-core tile. Grids follow from tensor shapes and
+`num_decodes`; every length is read on the device, so a CUDA graph replays at any length. Each output
+element has one writer and there are no atomics.
+"""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from workbench_kernels.contract import PAGE_SIZE, PagedBatch
+from workbench_kernels.triton import launch
+from workbench_kernels.triton.cache import cache_strides, locate
+
+# A decode's keys are split into spans that run side by side. The cuts depend on its own length alone,
+# so its rounding does not change with its neighbours, graph padding or the width of the block table.
+_MIN_SPAN = tl.constexpr(256)
+_MAX_SPANS = tl.constexpr(32)
+
+# These change from step to step, or between models that can share a binary. The index tensors are
+# listed because a slice of a packed buffer changes its alignment.
+_VARYING = ["table", "query_starts", "context_lens", "table_stride", "decodes", "sequences", "group", "spans"]
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor, last_seen: tl.tensor, acc: tl.tensor, peak: tl.tensor, mass: tl.tensor,
+    k_head: tl.tensor, v_head: tl.tensor, pages: tl.tensor, start: int, stop: int,
+    page_stride: int, row_stride: int, log2_scale: float,
+    MASKED: tl.constexpr, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Fold keys `start` to `stop` into a running base-2 softmax. Unless MASKED, all rows see whole tiles.
+
+    Every row must see a key of the first tile that it is ever given, or its peak would stay at -inf.
+    """
+    column = tl.arange(0, COLUMNS)[None, :]
+    for first in range(start, stop, KEYS):
+        index = first + tl.arange(0, KEYS)
+        written = index < stop if MASKED else tl.full([KEYS], 1, tl.int1)
+        offset = locate(pages, index, written, page_stride, row_stride)[:, None] + column
+        # Unwritten slots must not be loaded: a weight of zero does not cancel a NaN.
+        live = written[:, None] & (column < HEAD_DIM)
+        keys = tl.load(k_head + offset, live, 0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * log2_scale
+        if MASKED:
+            scores = tl.where(index[None, :] <= last_seen[:, None], scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        values = tl.load(v_head + offset, live, 0.0)
+        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+        mass = mass * decay + tl.sum(weights, 1)
+        peak = new_peak
+    return acc, peak, mass
+
+
+@triton.jit
+def _first_tile(
+    query_starts: tl.tensor, sequence: int, decodes: int, group: int, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Tiles never straddle sequences. One spare tile for each makes their places a closed form."""
+    return (tl.load(query_starts + sequence) - decodes) * group // ROWS + sequence - decodes
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def prefill_kernel(
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, out: tl.tensor,
+    table: tl.tensor, query_starts: tl.tensor, context_lens: tl.tensor, decodes: int, sequences: int,
+    group: int, table_stride: int, q_token_stride: int, q_head_stride: int,
+    page_stride: int, head_stride: int, row_stride: int, log2_scale: float,
+    HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    # Late tiles see the most keys, so they start first.
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)
+    kv_head = tl.program_id(1).to(tl.int64)
+    sequence, beyond = decodes, sequences
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        reached = _first_tile(query_starts, middle, decodes, group, ROWS) <= tile
+        sequence = tl.where(reached, middle, sequence)
+        beyond = tl.where(reached, beyond, middle)
+
+    first_row = (tile - _first_tile(query_starts, sequence, decodes, group, ROWS)) * ROWS
+    first_token = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - first_token
+    if first_row >= count * group:
+        return
+    length = tl.load(context_lens + sequence)
+    earlier = length - count
+
+    row = first_row + tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    token = (first_token + row // group).to(tl.int64)[:, None]
+    head = (kv_head * group + row % group)[:, None]
+    live = (row < count * group)[:, None] & (column < HEAD_DIM)
+    queries = tl.load(q + token * q_token_stride + head * q_head_stride + column, live, 0.0)
+
+    last_seen = earlier + row // group
+    common = (earlier + first_row // group + 1) // KEYS * KEYS
+    stop = tl.minimum(earlier + (first_row + ROWS - 1) // group + 1, length)
+    k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
+    pages = table + sequence.to(tl.int64) * table_stride
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc, peak, mass = _attend(
+        queries, last_seen, acc, peak, mass, k_head, v_head, pages, 0, common,
+        page_stride, row_stride, log2_scale, False, HEAD_DIM, COLUMNS, KEYS,
+    )  # fmt: skip
+    acc, peak, mass = _attend(
+        queries, last_seen, acc, peak, mass, k_head, v_head, pages, common, stop,
+        page_stride, row_stride, log2_scale, True, HEAD_DIM, COLUMNS, KEYS,
+    )  # fmt: skip
+    heads = tl.num_programs(1) * group
+    tl.store(out + (token * heads + head) * HEAD_DIM + column, acc / mass[:, None], live)
+
+
+@triton.jit
+def _span_size(length: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
+    return tl.maximum(tl.cdiv(length, _MAX_SPANS * KEYS) * KEYS, _MIN_SPAN)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def decode_kernel(
+    q: tl.tensor, k_cache: tl.tensor, v_cache: tl.tensor, means: tl.tensor, log_masses: tl.tensor,
+    table: tl.tensor, context_lens: tl.tensor,
+    group: int, table_stride: int, q_token_stride: int, q_head_stride: int,
+    page_stride: int, head_stride: int, row_stride: int, log2_scale: float,
+    HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """One span's attention. means: [decodes, heads, spans, head_dim]. log_masses: [decodes, heads, spans]."""
+    sequence, kv_head, span = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
+    length = tl.load(context_lens + sequence)
+    size = _span_size(length, KEYS)
+    start = span * size
+    if start >= length:
+        return
+    stop = tl.minimum(start + size, length)
+
+    row = tl.arange(0, ROWS)
+    column = tl.arange(0, COLUMNS)[None, :]
+    head = kv_head * group + row
+    live = (row < group)[:, None] & (column < HEAD_DIM)
+    queries = tl.load(q + sequence * q_token_stride + head[:, None] * q_head_stride + column, live, 0.0)
+
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc, peak, mass = _attend(
+        queries, tl.zeros([ROWS], tl.int32) + stop - 1, acc, peak, mass,
+        k_cache + kv_head * head_stride, v_cache + kv_head * head_stride, table + sequence * table_stride,
+        start, stop, page_stride, row_stride, log2_scale, True, HEAD_DIM, COLUMNS, KEYS,
+    )  # fmt: skip
+    part = (sequence * tl.num_programs(1) * group + head) * tl.num_programs(2) + span
+    tl.store(means + part[:, None] * HEAD_DIM + column, acc / mass[:, None], live)
+    tl.store(log_masses + part, peak + tl.log2(mass), row < group)
+
+
+@triton.jit(do_not_specialize=_VARYING)
+def merge_kernel(
+    means: tl.tensor, log_masses: tl.tensor, out: tl.tensor, context_lens: tl.tensor, spans: int,
+    HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Weigh one head's spans by their softmax mass. Spans past the end were never written."""
+    row = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    length = tl.load(context_lens + tl.program_id(0))
+    span, column = tl.arange(0, _MAX_SPANS), tl.arange(0, COLUMNS)
+    used = span * _span_size(length, KEYS) < length
+    part = row * spans + span
+
+    log_mass = tl.load(log_masses + part, used, float("-inf"))
+    weight = tl.exp2(log_mass - tl.max(log_mass, 0))
+    live = used[:, None] & (column < HEAD_DIM)[None, :]
+    mean = tl.load(means + part[:, None] * HEAD_DIM + column[None, :], live, 0.0)
+    merged = tl.sum(mean * weight[:, None], 0) / tl.sum(weight, 0)
+    tl.store(out + row * HEAD_DIM + column, merged, column < HEAD_DIM)
+
+
+def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    tokens, heads, head_dim = q.shape
+    kv_heads = k_cache.shape[1]
+    group = heads // kv_heads
+    table, decodes = batch.block_table, batch.num_decodes
+    sequences, pages = table.shape
+    out = q.new_empty(q.shape)
+
+    strides = (table.stride(0), *q.stride()[:2], *cache_strides(k_cache, v_cache))
+    shared = (group, *strides, scale * math.log2(math.e))
+    # True float32 products run on the ordinary cores, from registers, which hold only small tiles.
+    rows, keys, stages = (32, 16, 2) if q.dtype == torch.float32 else (128, 64, 3)
+    sizes = {"HEAD_DIM": head_dim, "COLUMNS": max(16, launch.padded(head_dim)), "KEYS": keys}
+
+    if decodes:
+        spans = min(_MAX_SPANS.value, launch.tiles(pages * PAGE_SIZE, _MIN_SPAN.value))
+        means = q.new_empty((decodes, heads, spans, head_dim), dtype=torch.float32)
+        log_masses = q.new_empty((decodes, heads, spans), dtype=torch.float32)
+        launch.run(
+            decode_kernel, (decodes, kv_heads, spans),
+            q, k_cache, v_cache, means, log_masses, table, batch.context_lens, *shared,
+            ROWS=max(16, launch.padded(group)), num_warps=4, num_stages=stages, **sizes,
+        )  # fmt: skip
+        launch.run(merge_kernel, (decodes, heads), means, log_masses, out, batch.context_lens, spans, **sizes)
+    if sequences > decodes:
+        launch.run(
+            prefill_kernel, ((tokens - decodes) * group // rows + sequences - decodes, kv_heads),
+            q, k_cache, v_cache, out, table, batch.query_starts, batch.context_lens, decodes, sequences,
+            *shared, ROWS=rows, num_warps=8, num_stages=stages, **sizes,
+        )  # fmt: skip
+    return out

@@ -1,0 +1,36 @@
+"""Threaded vector kernels for CPUs, compiled by Numba at first use and cached on disk."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from workbench_kernels.contract import Choice
+
+if TYPE_CHECKING:
+    from workbench_kernels.selection import Offer
+
+
+def offer(device: torch.device, dtype: torch.dtype) -> Offer:
+    """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
+    if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return {}
+    from workbench_kernels.cpu import attention, linear, rowwise, target
+
+    choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
+    if dtype != torch.float32:
+        return {"linear": (linear.half_linear, choice)}
+    functions = (
+        linear.linear,
+        attention.paged_attention,
+        attention.varlen_attention,
+        rowwise.rms_norm,
+        rowwise.add_rms_norm,
+        rowwise.layer_norm,
+        rowwise.silu_and_mul,
+        rowwise.quick_gelu,
+        rowwise.rotary,
+        rowwise.write_kv,
+    )
+    return {function.__name__: (function, choice) for function in functions}

@@ -1,0 +1,192 @@
+"""The ops that treat each token by itself: norms, activations, rotary and the KV write."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench_kernels.contract import PAGE_SIZE
+from workbench_kernels.cpu.checks import address, head_view, packed, refusal
+from workbench_kernels.cpu.launch import kernel
+from workbench_kernels.cpu.target import LANES
+from workbench_kernels.cpu.vectors import (
+    exp,
+    first_lanes,
+    lane_sum,
+    load_within,
+    read_int64,
+    splat,
+    store_within,
+)
+
+_TASK_ITEMS = 1 << 15
+
+
+def _split(tokens: int, width: int) -> tuple[int, int, int]:
+    """The number of tasks, the tokens of each, and `tokens`: how every launch here begins."""
+    share = _TASK_ITEMS // (width + 1) + 1
+    return -(-tokens // share), share, tokens
+
+
+@kernel("qqqqqqqqd")
+def _rms_norm(arguments: Any, task: int) -> int:
+    share, tokens, width, out, total, x, residual, weight, eps = arguments[0]
+    for token in range(task * share, min(task * share + share, tokens)):
+        row, squares = 4 * token * width, splat(0.0)
+        for i in range(0, width, LANES):
+            value = load_within(x + row, i, width)
+            if residual:
+                value = value + load_within(residual + row, i, width)
+                store_within(total + row, i, width, value)
+            squares = squares + value * value
+        scale = 1.0 / math.sqrt(lane_sum(squares) / width + eps)
+        for i in range(0, width, LANES):
+            value = load_within(total + row, i, width) * scale
+            store_within(out + row, i, width, value * load_within(weight, i, width))
+    return 0
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    x = packed("x", x)
+    width, source, out = x.shape[-1], x.data_ptr(), torch.empty_like(x)
+    weights = address("weight", weight, (width,))
+    _rms_norm(*_split(x.numel() // width, width), width, out.data_ptr(), source, source, 0, weights, eps)
+    return out
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    x, residual = packed("x", x), packed("residual", residual)
+    tokens, width = shape = x.shape
+    if residual.shape != shape:
+        raise refusal("residual", residual, f"shape {tuple(shape)}")
+    out, total = torch.empty_like(x), torch.empty_like(x)
+    _rms_norm(
+        *_split(tokens, width), width, out.data_ptr(), total.data_ptr(),
+        x.data_ptr(), residual.data_ptr(), address("weight", weight, (width,)), eps,
+    )  # fmt: skip
+    return out, total
+
+
+@kernel("qqqqqqqd")
+def _layer_norm(arguments: Any, task: int) -> int:
+    share, tokens, width, out, x, weight, bias, eps = arguments[0]
+    for token in range(task * share, min(task * share + share, tokens)):
+        row, sums, squares = 4 * token * width, splat(0.0), splat(0.0)
+        for i in range(0, width, LANES):
+            sums = sums + load_within(x + row, i, width)
+        mean = splat(lane_sum(sums) / width)
+        for i in range(0, width, LANES):
+            value = first_lanes(width - i, load_within(x + row, i, width) - mean, 0.0)
+            squares = squares + value * value
+        scale = 1.0 / math.sqrt(lane_sum(squares) / width + eps)
+        for i in range(0, width, LANES):
+            value = (load_within(x + row, i, width) - mean) * scale
+            store_within(
+                out + row, i, width, value * load_within(weight, i, width) + load_within(bias, i, width)
+            )
+    return 0
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    x = packed("x", x)
+    width, out = x.shape[-1], torch.empty_like(x)
+    weights, biases = address("weight", weight, (width,)), address("bias", bias, (width,))
+    _layer_norm(*_split(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), weights, biases, eps)
+    return out
+
+
+@kernel("qqqqqqd")
+def _sigmoid_gate(arguments: Any, task: int) -> int:
+    """x * sigmoid(slope * x), and if `gated`, times the second half of the row."""
+    share, tokens, width, out, x, gated, slope = arguments[0]
+    for token in range(task * share, min(task * share + share, tokens)):
+        row = x + 4 * token * width * (1 + gated)
+        for i in range(0, width, LANES):
+            value = load_within(row, i, width)
+            value = value / (1.0 + exp(value * -slope))
+            if gated:
+                value = value * load_within(row + 4 * width, i, width)
+            store_within(out + 4 * token * width, i, width, value)
+    return 0
+
+
+def silu_and_mul(x: Tensor) -> Tensor:
+    x = packed("x", x)
+    tokens, both = x.shape
+    if both % 2:
+        raise refusal("x", x, "an even width")
+    out = x.new_empty(tokens, both // 2)
+    _sigmoid_gate(*_split(tokens, both), both // 2, out.data_ptr(), x.data_ptr(), 1, 1.0)
+    return out
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    x = packed("x", x)
+    width, out = x.shape[-1], torch.empty_like(x)
+    _sigmoid_gate(*_split(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), 0, 1.702)
+    return out
+
+
+@kernel("q" * 15)
+def _rotary(arguments: Any, task: int) -> int:
+    share, tokens, heads, kv_heads, half, cos, sin = arguments[0][:7]
+    q_out, q, q_token, q_head, k_out, k, k_token, k_head = arguments[0][7:]
+    for token in range(task * share, min(task * share + share, tokens)):
+        for head in range(heads + kv_heads):
+            if head < heads:
+                x, out = q + token * q_token + head * q_head, q_out + 8 * half * (token * heads + head)
+            else:
+                x = k + token * k_token + (head - heads) * k_head
+                out = k_out + 8 * half * (token * kv_heads + head - heads)
+            for i in range(0, half, LANES):
+                c, s = (
+                    load_within(cos + 4 * token * half, i, half),
+                    load_within(sin + 4 * token * half, i, half),
+                )
+                low, high = load_within(x, i, half), load_within(x + 4 * half, i, half)
+                store_within(out, i, half, low * c - high * s)
+                store_within(out + 4 * half, i, half, high * c + low * s)
+    return 0
+
+
+def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    (tokens, heads, dim), (_, kv_heads, _) = q.shape, k.shape
+    cos, sin, half = packed("cos", cos), packed("sin", sin), dim // 2
+    queries, keys = head_view("q", q, (tokens, heads, 2 * half)), head_view("k", k, (tokens, kv_heads, dim))
+    q_out, k_out = q.new_empty(tokens, heads, dim), q.new_empty(tokens, kv_heads, dim)
+    _rotary(
+        *_split(tokens, heads * dim), heads, kv_heads, half,
+        address("cos", cos, (tokens, half)), address("sin", sin, (tokens, half)),
+        q_out.data_ptr(), *queries, k_out.data_ptr(), *keys,
+    )  # fmt: skip
+    return q_out, k_out
+
+
+@kernel("q" * 14)
+def _write_kv(arguments: Any, task: int) -> int:
+    share, tokens, pages, heads, dim, slots = arguments[0][:6]
+    k_cache, k, k_token, k_head, v_cache, v, v_token, v_head = arguments[0][6:]
+    for token in range(task * share, min(task * share + share, tokens)):
+        slot = read_int64(slots, token)
+        if not 0 <= slot < pages * PAGE_SIZE:
+            return 1
+        for head in range(heads):
+            row = 4 * dim * ((slot // PAGE_SIZE * heads + head) * PAGE_SIZE + slot % PAGE_SIZE)
+            for i in range(0, dim, LANES):
+                store_within(k_cache + row, i, dim, load_within(k + token * k_token + head * k_head, i, dim))
+                store_within(v_cache + row, i, dim, load_within(v + token * v_token + head * v_head, i, dim))
+    return 0
+
+
+def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor) -> None:
+    (tokens, heads, dim), pages = k.shape, k_cache.shape[0]
+    shape, cache_shape = (tokens, heads, dim), (pages, heads, PAGE_SIZE, dim)
+    if _write_kv(
+        *_split(tokens, heads * dim), pages, heads, dim, address("slots", slots, (tokens,), torch.int64),
+        address("k_cache", k_cache, cache_shape), *head_view("k", k, shape),
+        address("v_cache", v_cache, cache_shape), *head_view("v", v, shape),
+    ):  # fmt: skip
+        raise IndexError(
+            f"Slots run from {slots.min()} to {slots.max()}, but the cache has {pages * PAGE_SIZE}."
+        )

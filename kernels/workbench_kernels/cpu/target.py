@@ -1,0 +1,38 @@
+"""The processor that Numba compiles for, and how a kernel is compiled and cached for it."""
+
+import hashlib
+import platform
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.codegen import get_host_cpu_features
+
+_override = numba.config.CPU_FEATURES
+_FEATURES = (get_host_cpu_features() if _override is None else _override).split(",")
+
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # float32 values in a register
+REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+
+def compile_function(function: Callable[..., Any], signature: Any) -> Any:
+    """`function` as a C function, from the disk cache if it is there."""
+    # Numba notices edits to the function's own file only, but the code also depends on its neighbours.
+    function.__qualname__ = f"{function.__name__}_{_DIGEST}"
+    try:
+        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+    except (OSError, RuntimeError) as error:
+        compiled = numba.cfunc(signature, error_model="numpy")(function)
+        warnings.warn(
+            f"A CPU kernel could not be cached, so every start compiles it again ({error}). "
+            "Set NUMBA_CACHE_DIR to a writable folder.",
+            stacklevel=2,
+        )
+        return compiled

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 import transformers as hf
+from packaging.version import Version
 from transformers.image_utils import load_image
 
 
@@ -69,6 +70,10 @@ class Oracle:
         )
         media = {"images": images, "do_resize": False}
         if videos:
+            if Version(hf.__version__) < Version("5.27"):
+                raise RuntimeError(
+                    f"transformers {hf.__version__} may misplace text after a video: use 5.27 or later"
+                )
             frames, metadata = zip(*videos)
             media |= {"videos": list(frames), "video_metadata": list(metadata), **sampling}
         return media

@@ -97,6 +97,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
     normal, width = samples.normal, samples.heads * samples.head_dim
     # The vision towers' head size is not a power of two.
     vision = Samples(samples.device, samples.dtype, 4, 4, 80)
+    stored = torch.bfloat16 if samples.dtype == torch.float32 else samples.dtype
     calls: dict[str, Callable[[], list[Arguments]]] = {
         "rms_norm": lambda: [
             (normal(5, width), normal(width), 1e-6),
@@ -116,7 +117,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
             (normal(70, 272), normal(136, 272), normal(136)),
             (
                 normal(5, 272),
-                normal(136, 272).to(torch.bfloat16 if samples.dtype.itemsize > 2 else samples.dtype),
+                normal(136, 272).to(stored),
                 None,
             ),
         ],

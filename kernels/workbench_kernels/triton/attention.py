@@ -7,6 +7,7 @@ element has one writer and there are no atomics.
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 import triton
@@ -27,6 +28,16 @@ _MAX_SPANS = tl.constexpr(32)
 _VARYING = ["table", "query_starts", "context_lens", "table_stride", "decodes", "sequences", "group", "spans"]
 
 
+def _count(start: int, stop: int, step: int) -> Iterator[int]:
+    while start < stop:
+        yield start
+        start = start + step
+
+
+# Under NumPy 2.4, Triton 3.6's interpreter fails on a `range` whose bounds are known only at run time.
+_steps = _count if triton.knobs.runtime.interpret else tl.range
+
+
 @triton.jit
 def _attend(
     queries: tl.tensor, last_seen: tl.tensor, acc: tl.tensor, peak: tl.tensor, mass: tl.tensor,
@@ -39,7 +50,7 @@ def _attend(
     Every row must see a key of the first tile that it is ever given, or its peak would stay at -inf.
     """
     column = tl.arange(0, COLUMNS)[None, :]
-    for first in range(start, stop, KEYS):
+    for first in _steps(start, stop, KEYS):
         index = first + tl.arange(0, KEYS)
         written = index < stop if MASKED else tl.full([KEYS], 1, tl.int1)
         offset = locate(pages, index, written, page_stride, row_stride)[:, None] + column
@@ -189,8 +200,9 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
 
     strides = (table.stride(0), *q.stride()[:2], *cache_strides(k_cache, v_cache))
     shared = (group, *strides, scale * math.log2(math.e))
-    # True float32 products run on the ordinary cores, from registers, which hold only small tiles.
-    rows, keys, stages = (32, 16, 2) if q.dtype == torch.float32 else (128, 64, 3)
+    # Tiles of 64 keys spill on sm_80 and sm_89. Page look-ups take pipeline stages of their own, so it
+    # takes five to double-buffer keys. True float32 runs on the ordinary cores, from registers.
+    rows, keys, stages = (32, 16, 2) if q.dtype == torch.float32 else (128, 32, 5)
     sizes = {"HEAD_DIM": head_dim, "COLUMNS": max(16, launch.padded(head_dim)), "KEYS": keys}
 
     if decodes:

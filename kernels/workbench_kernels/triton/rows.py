@@ -8,7 +8,7 @@ from torch import Tensor
 from workbench_kernels.triton import launch
 from workbench_kernels.triton.cache import locate
 
-_ROWS, _KEYS = 16, 64
+_ROWS, _KEYS = 16, 32
 
 
 @triton.jit(do_not_specialize=["pages", "indices", "tokens", "length", "group"])

@@ -1,0 +1,95 @@
+"""Choosing and calling flash-attn. Off a card, a stand-in with its signature takes its place."""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.kernels.triton_cases import TOWERS, assert_matches
+from workbench_kernels import flash, reference
+from workbench_kernels.selfcheck import Samples
+
+CUDA = torch.device("cuda")
+
+
+def stand_in(
+    q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k,
+    dropout_p=0.0, softmax_scale=None, causal=False,
+):  # fmt: skip
+    assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+    for starts, longest in [(cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)]:
+        assert starts.dtype == torch.int32 and starts.is_contiguous()
+        assert type(longest) is int and longest == starts.diff().max()
+    assert dropout_p == 0 and not causal
+    out = torch.empty_like(q)
+    for start, stop in pairwise(cu_seqlens_q.tolist()):
+        queries, keys, values = (x[start:stop].float() for x in (q, k, v))
+        weights = (torch.einsum("qhd,khd->hqk", queries, keys) * softmax_scale).softmax(-1)
+        out[start:stop] = torch.einsum("hqk,khd->qhd", weights, values)
+    return out
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", SimpleNamespace(flash_attn_varlen_func=stand_in))
+
+
+def test_the_call(installed):
+    function, choice = flash.offer(CUDA, torch.float16)["varlen_attention"]
+    assert choice.backend == "flash-attn"
+    *arguments, _ = Samples(torch.device("cpu"), torch.float16, 4, 4, 80).varlen_attention([9, 31, 4])
+    assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", (*arguments, 0.3))
+
+
+def test_float32_takes_sdpa(installed):
+    function, choice = flash.offer(CUDA, torch.float32)["varlen_attention"]
+    assert function is reference.varlen_attention and "only float16 and bfloat16" in choice.reason
+
+
+def test_an_old_card_takes_sdpa(installed, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    function, choice = flash.offer(CUDA, torch.float16)["varlen_attention"]
+    assert function is reference.varlen_attention and "capability 8.0" in choice.reason
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_absence_is_no_fault(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    function, choice = flash.offer(CUDA, torch.bfloat16)["varlen_attention"]
+    assert function is reference.varlen_attention and "not installed" in choice.reason
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("import its_binary", "its_binary"), ("raise OSError('undefined symbol')", "undefined symbol")],
+)
+def test_a_broken_install_is_reported(tmp_path, monkeypatch, source, cause):
+    (tmp_path / "flash_attn.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
+    with pytest.warns(RuntimeWarning, match=f"{cause}.*Rebuild"):
+        function, choice = flash.offer(CUDA, torch.bfloat16)["varlen_attention"]
+    assert function is reference.varlen_attention and cause in choice.reason
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("geometry", TOWERS)
+def test_flash_attn_on_a_card(geometry, dtype):
+    pytest.importorskip("flash_attn")
+    assert_matches(
+        flash, "varlen_attention", Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sdpa_on_a_card_never_holds_the_score_matrix(dtype):
+    arguments = Samples(CUDA, dtype, 16, 16, 80).varlen_attention([8192])
+    torch.cuda.reset_peak_memory_stats()
+    held = torch.cuda.memory_allocated()
+    out = reference.varlen_attention(*arguments)
+    assert torch.cuda.max_memory_allocated() - held < 10 * out.nbytes

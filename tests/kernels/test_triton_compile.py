@@ -1,0 +1,115 @@
+"""Every kernel compiles, and fits the card, with the signatures that the real models launch."""
+
+import importlib
+import pkgutil
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+
+import workbench_kernels.triton  # noqa: E402
+from tests.kernels.triton_launches import recorded_launches, resources  # noqa: E402
+from workbench_kernels import PAGE_SIZE, PagedBatch, select_ops  # noqa: E402
+
+# The most shared memory that one block may ask for, by compute capability.
+SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel"}
+
+
+@dataclass(frozen=True)
+class Shape:
+    heads: int
+    kv_heads: int
+    mlp: int
+    head_dim: int = 128
+    vision_heads: int = 16
+    vision_head_dim: int = 80
+
+
+QWEN_2B, QWEN_7B, QWEN_72B = Shape(12, 2, 8960), Shape(28, 4, 18944), Shape(64, 8, 29568)
+SMOLVLM = Shape(9, 3, 1536, 64, 12, 64)
+
+
+def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
+    """The launches of a decoder layer and a vision block. A new op needs one more call here."""
+    ops = select_ops(torch.device("cuda"), dtype, self_check=False)
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    def ints(*size, dtype=torch.int32):
+        return empty(offset + torch.Size(size).numel(), dtype=dtype)[offset:].view(size)
+
+    def project(counts, head_dim):
+        q, k, v = empty(tokens, sum(counts), head_dim).split(counts, dim=1)
+        return *ops.rotary(q, k, *empty(2, tokens, head_dim // 2, dtype=torch.float32)), v
+
+    sequences = decodes + (tokens > decodes)
+    batch = PagedBatch(ints(sequences, pages), ints(sequences + 1), ints(sequences), (), (), decodes)
+    caches = empty(2, 4096, shape.kv_heads, PAGE_SIZE, shape.head_dim)
+    x = empty(tokens, shape.heads * shape.head_dim)
+    patches = empty(tokens, shape.vision_heads * shape.vision_head_dim)
+    with recorded_launches() as launches:
+        ops.rms_norm(x, x[0], 1e-6)
+        ops.add_rms_norm(x, x, x[0], 1e-6)
+        q, k, v = project([shape.heads, shape.kv_heads, shape.kv_heads], shape.head_dim)
+        ops.rms_norm(q, q[0, 0], 1e-6)
+        ops.write_kv(k, v, *caches, ints(tokens, dtype=torch.int64))
+        ops.paged_attention(q, *caches, batch, 0.1)
+        ops.attention_rows(q, caches[0], ints(pages), ints(tokens), pages * PAGE_SIZE - offset, 0.1)
+        ops.silu_and_mul(empty(tokens, 2 * shape.mlp))
+        ops.layer_norm(patches, patches[0], patches[0], 1e-6)
+        project([shape.vision_heads] * 3, shape.vision_head_dim)
+        ops.quick_gelu(empty(tokens, 4 * patches.shape[1]))
+    return launches
+
+
+@cache
+def distinct_launches():
+    launches = [launch for shape in (QWEN_2B, QWEN_7B, QWEN_72B) for launch in step(shape, torch.bfloat16)]
+    # Other dtypes and head sizes change the tiles of the matmul kernels, and little in the rest.
+    for shape, dtype in [(QWEN_2B, torch.float32), (QWEN_2B, torch.float16), (SMOLVLM, torch.bfloat16)]:
+        launches += [launch for launch in step(shape, dtype) if launch.kernel.__name__ in MATMUL_KERNELS]
+    return list({launch.signature(): launch for launch in launches}.values())
+
+
+def kernel_names():
+    package = workbench_kernels.triton
+    modules = [
+        importlib.import_module(f"{package.__name__}.{m.name}")
+        for m in pkgutil.iter_modules(package.__path__)
+    ]
+    return sorted({name for module in modules for name in vars(module) if name.endswith("_kernel")})
+
+
+@pytest.mark.parametrize("capability", SHARED_LIMITS)
+@pytest.mark.parametrize("name", kernel_names())
+def test_kernel_compiles_and_fits(name, capability):
+    launches = [launch for launch in distinct_launches() if launch.kernel.__name__ == name]
+    assert launches, f"step() never launches {name}"
+    for launch in launches:
+        compiled = launch.compile(capability)
+        dtype, used = launch.args[0].dtype, resources(compiled)
+        where = f"{dtype} {launch.options} {used}"
+        assert compiled.metadata.shared + used["SHARED"] <= SHARED_LIMITS[capability], where
+        assert used["STACK"] == used["LOCAL"] == 0, where
+        assert used["REG"] * 32 * compiled.metadata.num_warps <= 65536, where
+        # In float32, a tensor-core instruction would mean TF32.
+        tensor_cores = bool(re.search(r"\bmma\.sync|\bwgmma\.mma_async", compiled.asm["ptx"]))
+        assert tensor_cores == (name in MATMUL_KERNELS and dtype != torch.float32), where
+
+
+def test_no_length_or_alignment_causes_a_recompile():
+    known = {launch.signature() for launch in step(QWEN_2B, torch.bfloat16)}
+    for tokens, decodes, pages, offset in [(1, 1, 1, 1), (16, 16, 16, 0), (131, 0, 9, 3), (8192, 1, 625, 2)]:
+        launches = step(QWEN_2B, torch.bfloat16, tokens, decodes, pages, offset)
+        assert [launch.kernel.__name__ for launch in launches if launch.signature() not in known] == []
+
+
+def test_grids_are_within_cuda_limits_at_the_largest_sizes():
+    for launch in step(replace(QWEN_72B, kv_heads=64), torch.bfloat16, 200_000, 1024, 16384):
+        assert launch.grid[0] < 2**31 and all(side <= 65535 for side in launch.grid[1:])

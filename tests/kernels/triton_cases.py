@@ -1,0 +1,174 @@
+"""The checks on the Triton kernels' values. The interpreter and a real card run the same ones."""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import torch
+
+from workbench_kernels import PAGE_SIZE, PagedBatch, reference
+from workbench_kernels.selfcheck import Samples, check_ops, on_cpu, outputs
+
+DECODERS = [(4, 2, 32), (9, 3, 64), (12, 2, 128), (28, 4, 128), (64, 8, 128), (32, 32, 128)]
+TOWERS = [(4, 4, 24), (12, 12, 64), (16, 16, 72), (16, 16, 80), (16, 16, 104)]
+
+# name -> (function of the ops and a Samples, head geometry)
+CASES = {}
+
+
+def assert_matches(ops, name, arguments):
+    """Half precision may err twice as much as the reference does in it, both measured against float32."""
+    dtype, spec = arguments[0].dtype, getattr(reference, name)
+    tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    before = [tensor.clone() for tensor in tensors]
+    exact = outputs(spec, [on_cpu(value, torch.float32) for value in arguments])
+    rounded = outputs(spec, [on_cpu(v, v.dtype if isinstance(v, torch.Tensor) else dtype) for v in arguments])
+    for got, want, baseline in zip(outputs(getattr(ops, name), arguments), exact, rounded, strict=True):
+        assert (got.shape, got.dtype, got.device) == (want.shape, baseline.dtype, arguments[0].device)
+        if want.numel():
+            error = (got.cpu().float() - want).abs().max()
+            limit = 2 * (baseline.float() - want).abs().max() + 5e-6 * want.abs().max()
+            assert error <= limit, f"{name}: error {error:.2e}, limit {limit:.2e}"
+    if name != "write_kv":
+        torch.testing.assert_close(tensors, before, rtol=0, atol=0, equal_nan=True)
+
+
+def compare(name, label, build, geometry=(4, 2, 32)):
+    """Add a case in which op `name` must match the reference on the arguments that `build` makes."""
+    CASES[f"{name}-{label}"] = (lambda ops, s: assert_matches(ops, name, build(s)), geometry)
+
+
+def case(function):
+    CASES[function.__name__] = (function, (4, 2, 32))
+    return function
+
+
+def run_case(name, ops, device, dtype):
+    function, geometry = CASES[name]
+    function(ops, Samples(device, dtype, *geometry))
+
+
+def strided(s, rows, width):
+    return 3 * s.normal(rows, width) if rows < 2 else (3 * s.normal(rows, width + 16))[:, :width]
+
+
+def add_row_cases(rows, width):
+    label, x = f"{rows}x{width}", partial(strided, rows=rows, width=width)
+    compare("rms_norm", label, lambda s: (x(s), s.normal(width), 1e-6))
+    compare("add_rms_norm", label, lambda s: (x(s), s.normal(rows, width), s.normal(width), 1e-6))
+    compare("layer_norm", label, lambda s: (x(s), s.normal(width), s.normal(width), 1e-6))
+    compare("silu_and_mul", label, lambda s: (strided(s, rows, 2 * width),))
+    compare("quick_gelu", label, lambda s: (x(s),))
+
+
+for rows, width in [(0, 96), (1, 1536), (131, 96), (7, 131), (3, 3584), (2, 8192)]:
+    add_row_cases(rows, width)
+compare("rms_norm", "vector", lambda s: (s.normal(96), s.normal(96), 1e-6))
+compare("rms_norm", "four-axes", lambda s: (s.normal(3, 2, 5, 96).transpose(0, 1), s.normal(96), 1e-6))
+compare("rms_norm", "squares-overflow-half", lambda s: (1000 * s.normal(3, 96), s.normal(96), 1e-6))
+compare("rms_norm", "eps-matters", lambda s: (s.normal(3, 96) / 1000, s.normal(96), 1e-5))
+compare("layer_norm", "eps-matters", lambda s: (s.normal(3, 96) / 1000, s.normal(96), s.normal(96), 1e-5))
+compare("silu_and_mul", "saturated", lambda s: (40 * s.normal(3, 192),))
+compare("quick_gelu", "saturated", lambda s: (400 * s.normal(3, 96),))
+
+for geometry in DECODERS + TOWERS:
+    compare("rotary", "-".join(map(str, geometry)), lambda s: s.rotary(13), geometry)
+for geometry in DECODERS:
+    label = "-".join(map(str, geometry))
+    compare("rms_norm", label, lambda s: (s.qkv(5)[1], s.normal(s.head_dim), 1e-6), geometry)
+    compare("write_kv", label, lambda s: s.write_kv(19), geometry)
+    compare("attention_rows", label, lambda s: s.attention_rows([40, 0, 66], 67), geometry)
+    compare("paged_attention", label, lambda s: s.paged_attention([(1, 35), (5, 38)]), geometry)
+compare("rotary", "empty", lambda s: s.rotary(0))
+compare("write_kv", "empty", lambda s: s.write_kv(0))
+compare("attention_rows", "empty", lambda s: s.attention_rows([], 5))
+compare("attention_rows", "many", lambda s: s.attention_rows(range(100, 131), 131))
+
+# Each sequence is (queries, context length).
+BATCHES = {
+    "prefill": [(131, 131)],
+    "chunk": [(45, 131)],
+    "tile-edges": [(64, 64), (16, 32), (2, 33), (65, 96)],
+    "decode-edges": [(1, length) for length in (1, 15, 16, 17, 32, 33, 255, 256, 257, 513)],
+    "mixed": [(1, 300), (1, 1), (3, 3), (1, 50), (1, 1), (37, 70), (2, 17), (1, 16)],
+}
+for label, sequences in BATCHES.items():
+    compare("paged_attention", label, partial(Samples.paged_attention, sequences=sequences))
+compare("paged_attention", "odd-group", lambda s: s.paged_attention([(40, 57), (19, 19)]), (7, 1, 32))
+compare("paged_attention", "padded-head", lambda s: s.paged_attention([(1, 40), (9, 40)]), (2, 1, 80))
+compare("paged_attention", "large-group", lambda s: s.paged_attention([(1, 40), (9, 40)]), (20, 1, 32))
+
+
+@case
+def peaked_scores(ops, s):
+    """Scores of over 100 overflow exp unless the running maximum is carried across tiles and spans."""
+    q, k_cache, v_cache, batch, _ = s.paged_attention([(1, 600), (5, 100)])
+    # Small whole numbers keep the scores exact, so that only the softmax is on trial.
+    q, k_cache = q.round(), k_cache.round()
+    q[..., 0], k_cache[..., 0] = 32, k_cache[..., 0] * 0 + 16
+    assert_matches(ops, "paged_attention", (q, k_cache, v_cache, batch, 0.25))
+
+
+@case
+def decode_ignores_its_neighbours_and_the_table_width(ops, s):
+    q, k_cache, v_cache, batch, scale = s.paged_attention([(1, 300), (1, 700), (4, 9)])
+    table = batch.block_table[:1, :19]
+    alone = PagedBatch(table, batch.query_starts[:2], batch.context_lens[:1], (0, 1), (300,), 1)
+    together = ops.paged_attention(q, k_cache, v_cache, batch, scale)
+    assert torch.equal(ops.paged_attention(q[:1], k_cache, v_cache, alone, scale), together[:1])
+
+
+@case
+def offsets_past_two_to_the_31(ops, s):
+    # Only the pages in use are touched, so on a CPU the pool stays virtual.
+    page = s.kv_heads * PAGE_SIZE * s.head_dim
+    pool = torch.empty(2**31 + 2 * page, dtype=s.dtype, device=s.device)
+    strides = (page, 2**30, PAGE_SIZE * s.head_dim, s.head_dim, 1)
+    far = pool.as_strided((2, 3, s.kv_heads, PAGE_SIZE, s.head_dim), strides)
+    near = s.normal(*far.shape)
+    q, k, v = s.qkv(40)
+    slots = torch.arange(40, device=s.device)
+    ints = partial(torch.tensor, dtype=torch.int32, device=s.device)
+    batch = PagedBatch(ints([[0, 1, 2]] * 2), ints([0, 1, 4]), ints([40, 40]), (0, 1, 4), (40, 40), 1)
+    results = []
+    for caches in (far, near):
+        ops.write_kv(k, v, *caches, slots)
+        rows = ops.attention_rows(q[:1], caches[0], batch.block_table[0], ints([39]), 40, 0.2)
+        results.append((ops.paged_attention(q[:4], *caches, batch, 0.2), rows))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def capture(step, device):
+    """A step's result and a function that repeats its launches: a CUDA graph, or a recording of them."""
+    if device.type == "cuda":
+        step()
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            return step(), graph.replay
+    from workbench_kernels.triton import launch
+
+    with mock.patch.object(launch, "run") as run:
+        result = step()
+    return result, lambda: [launch.run(*call.args, **call.kwargs) for call in run.call_args_list]
+
+
+@case
+def graph_replays_at_any_length(ops, s):
+    s = Samples(s.device, s.dtype, 2, 1, 32)
+    q, k_cache, v_cache, batch, scale = s.paged_attention([(1, 8209), (1, 1)])
+    # The second row is padding: one token on page 0.
+    batch.block_table[1], k_cache[0, :, 0], v_cache[0, :, 0] = 0, 0.5, 0.5
+    batch.context_lens[0] = 1
+    stale = replace(batch, host_context_lens=(1, 1))
+    out, replay = capture(lambda: ops.paged_attention(q, k_cache, v_cache, stale, scale), s.device)
+    replayed = mock.Mock(paged_attention=lambda *_: (replay(), out)[1])
+    for length in (8209, 16, 17, 257):
+        batch.context_lens[0] = length
+        current = replace(batch, host_context_lens=(length, 1))
+        assert_matches(replayed, "paged_attention", (q, k_cache, v_cache, current, scale))
+
+
+@case
+def self_check_passes(ops, s):
+    checks = check_ops(ops, s.device, s.dtype, heads=2, kv_heads=1, head_dim=64)
+    assert {name: str(check) for name, check in checks.items() if not check.ok} == {}

@@ -1,0 +1,66 @@
+"""Run the cases in Triton's interpreter, watching every load and store, and print the failures as JSON.
+
+Start it with TRITON_INTERPRET=1, which must be set before Triton is first imported.
+"""
+
+import json
+import sys
+import traceback
+from unittest import mock
+
+import numpy as np
+import torch
+from triton.runtime.interpreter import InterpreterBuilder
+
+from tests.kernels.triton_cases import CASES, run_case
+from workbench_kernels import select_ops
+from workbench_kernels.triton import launch
+
+_run = launch.run
+
+
+def watched_run(kernel, grid, *args, **options):
+    """The interpreter runs programs in turn on host memory, so stray accesses and races would go unseen."""
+    storages = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
+    bounds = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+    read, written, stores = set(), set(), []
+
+    def watch(method, touched, mask_index):
+        original = getattr(InterpreterBuilder, method)
+
+        def access(self, *operands, **keywords):
+            addresses = operands[0].data[operands[mask_index].data.astype(bool)]
+            if addresses.size:
+                low, high = int(addresses.min()), int(addresses.max())
+                inside = [(start, stop) for start, stop in bounds if start <= low and high < stop]
+                assert inside, "an access outside every argument"
+                touched.update(inside)
+                if touched is written:
+                    stores.append(addresses)
+            return original(self, *operands, **keywords)
+
+        return mock.patch.object(InterpreterBuilder, method, access)
+
+    with watch("create_masked_load", read, 1), watch("create_masked_store", written, 2):
+        _run(kernel, grid, *args, **options)
+    if 0 not in grid:
+        addresses = np.sort(np.concatenate(stores))
+        assert np.diff(addresses).all(), "an element has two writers"
+        assert read and not read & written, "a launch reads a buffer that it writes"
+
+
+def main(dtype_name):
+    device, dtype = torch.device("cpu"), getattr(torch, dtype_name)
+    ops, failures = select_ops(device, dtype, "triton"), {}
+    for name in CASES:
+        try:
+            with mock.patch.object(launch, "run", watched_run):
+                run_case(name, ops, device, dtype)
+            failures[name] = None
+        except Exception:
+            failures[name] = traceback.format_exc()
+    print(json.dumps(failures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,67 @@
+"""Record the launches that the Triton wrappers make, and compile them for a card that is not there."""
+
+import re
+import subprocess
+import tempfile
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+
+from workbench_kernels.triton import launch
+
+
+@dataclass
+class Launch:
+    kernel: triton.JITFunction
+    grid: tuple
+    args: tuple
+    options: dict
+
+    def specialise(self, capability):
+        """The source and options that Triton's own binder derives from these arguments."""
+        backend = make_backend(GPUTarget("cuda", capability, 32))
+        bind = create_function_from_signature(self.kernel.signature, self.kernel.params, backend)
+        bound = bind(*self.args, **self.options)
+        options, signature, constants, attributes = self.kernel._pack_args(
+            backend, dict(self.options), *bound
+        )
+        return ASTSource(self.kernel, signature, constants, attributes), options
+
+    def signature(self):
+        """Equal for launches that share a binary."""
+        source, options = self.specialise(80)
+        return source.hash(), options.num_warps, options.num_stages
+
+    def compile(self, capability):
+        source, options = self.specialise(capability)
+        return triton.compile(source, GPUTarget("cuda", capability, 32), options.__dict__)
+
+
+@contextmanager
+def recorded_launches():
+    """Collect launches in place of running them, so that the ops accept meta and fake tensors."""
+    launches = []
+
+    def record(kernel, grid, *args, **options):
+        devices = {arg.device for arg in args if isinstance(arg, torch.Tensor)}
+        assert len(devices) == 1, f"{kernel.__name__} was given tensors on {devices}"
+        launches.append(Launch(kernel, grid, args, options))
+
+    with mock.patch.object(launch, "run", record):
+        yield launches
+
+
+def resources(compiled):
+    """cuobjdump's counts per thread. Spilled registers show as STACK or LOCAL bytes."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL|SHARED):(\d+)", report)}

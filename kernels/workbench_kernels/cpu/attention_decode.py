@@ -85,7 +85,7 @@ def attend(arguments: Any, task: int) -> int:
                 for row in range(0, rows, DOT_COLUMNS):
                     for head in range(0, heads, DOT_ROWS):
                         _dot(
-                            scores + 4 * (head * BLOCK + key + row), 4 * BLOCK,
+                            scores + 4 * (head * BLOCK + key + row), 4 * BLOCK, 4,
                             queries + head * q_head, q_head, min(DOT_ROWS, heads - head),
                             page + row * row_bytes, row_bytes, min(DOT_COLUMNS, rows - row),
                             dim, following - page, CACHE_LINE,

@@ -54,11 +54,10 @@ class Emitter:
         first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
         return self.shuffle(first, first, [0] * LANES)
 
-    def mask(self, count: Value, lanes: int = LANES) -> Value:
-        """True in the first `count` lanes. `count` may be negative, or above `lanes`."""
-        limit = self.splat(self.builder.trunc(self.smaller(count, I64(lanes)), I32))
-        indices = ir.VectorType(I32, lanes)(list(range(lanes)))
-        return self.builder.icmp_signed("<", indices, self.shuffle(limit, limit, range(lanes)))
+    def mask(self, count: Value) -> Value:
+        """True in the first `count` lanes. `count` may be negative, or above LANES."""
+        limit = self.splat(self.builder.trunc(self.smaller(count, I64(LANES)), I32))
+        return self.builder.icmp_signed("<", INTS(list(range(LANES))), limit)
 
     def load_as(self, kind: ir.VectorType, address: Value, mask: Value = None) -> Value:
         """Lanes outside the mask are zero."""
@@ -96,8 +95,8 @@ class Emitter:
 
     def prefetch(self, address: Value) -> None:
         """Ask for a cache line. Any address is safe."""
-        read, level_two, data = I32(0), I32(2), I32(1)
-        self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(address, I32), read, level_two, data)
+        read, all_levels, data = I32(0), I32(3), I32(1)
+        self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(address, I32), read, all_levels, data)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)

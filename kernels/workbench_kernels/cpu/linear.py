@@ -11,42 +11,53 @@ from workbench_kernels.cpu.emit import ITEM_BYTES
 from workbench_kernels.cpu.launch import Kernel
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.tiles import CACHE_LINE, DOT_COLUMNS, DOT_ROWS, dot_tile
-from workbench_kernels.cpu.vectors import load_within, store_within
+from workbench_kernels.cpu.vectors import load_within, splat, store_within
 
 _DEPTH = 1536  # inputs per pass, so that one tile's rows of x stay in the first-level cache
 _ROWS = 72  # tokens per task, so that a pass over all of them stays in the second
 _PANEL = 24  # outputs that use one tile's rows of x before the next is loaded
-_TASK_BYTES = 1 << 16  # the fewest weights worth handing to another thread
+_STREAM_AHEAD = 2048  # bytes
+_TASK_WEIGHTS = 1 << 16  # the fewest worth handing to another thread, for one tile of tokens
 _TASKS_PER_THREAD = 16
+_MAX_COLUMNS = 768  # keeps a task's block of the result in cache between passes
 
 
 def _kernel_for(dtype: str) -> Kernel:
     dot, size = dot_tile(dtype), ITEM_BYTES[dtype]
 
     def multiply(arguments: Any, task: int) -> int:
-        """One block of the result. While it works on a panel of weights, it prefetches the next."""
-        out, x, weight, bias, tokens, outputs, inputs, rows, columns, depth, panel = arguments[0]
+        """One block of the result, `rows` by `columns`."""
+        out, x, weight, bias, tokens, outputs, inputs, rows, columns, depth = arguments[0]
         stripes = -(-outputs // columns)
         top, left = task // stripes * rows, task % stripes * columns
         bottom, right = min(top + rows, tokens), min(left + columns, outputs)
         for row in range(top, bottom):
             for column in range(left, right, LANES):
-                start = load_within(bias, column, right if bias else 0)
+                start = load_within(bias, column, right) if bias else splat(0.0)
                 store_within(out + 4 * row * outputs, column, right, start)
+
         passes = -(-(bottom - top) // DOT_ROWS)
         pace, stride = -(-CACHE_LINE // passes), size * inputs
+        # With one tile of tokens, memory sets the speed, and it serves a few long streams best: a tile's
+        # columns lie `gap` apart. With more, each pass over a panel prefetches its share of the next.
+        streams = tokens <= DOT_ROWS
+        gap = -(-(right - left) // DOT_COLUMNS) if streams else 1
+        end, panel, step = (left + gap, gap, 1) if streams else (right, _PANEL, DOT_COLUMNS)
         for k in range(0, inputs, depth):
             length = min(depth, inputs - k)
-            for first in range(left, right, panel):
-                ahead = panel * stride if first + panel < right else (left - first) * stride + size * depth
-                row = top
+            for first in range(left, end, panel):
+                next_panel = panel * stride if first + panel < end else (left - first) * stride + size * depth
+                row, ahead = top, _STREAM_AHEAD if streams else next_panel
                 for turn in range(passes):
                     count = (bottom - row) // (passes - turn)
-                    for column in range(first, min(first + panel, right), DOT_COLUMNS):
+                    for column in range(first, min(first + panel, end), step):
+                        width = DOT_COLUMNS
+                        if column + (width - 1) * gap >= right:
+                            width = -(-(right - column) // gap)
                         dot(
-                            out + 4 * (row * outputs + column), 4 * outputs,
+                            out + 4 * (row * outputs + column), 4 * outputs, 4 * gap,
                             x + 4 * (row * inputs + k), 4 * inputs, count,
-                            weight + column * stride + size * k, stride, min(DOT_COLUMNS, right - column),
+                            weight + column * stride + size * k, gap * stride, width,
                             length, ahead, pace,
                         )  # fmt: skip
                     row += count
@@ -54,31 +65,35 @@ def _kernel_for(dtype: str) -> Kernel:
         return 0
 
     multiply.__name__ = f"multiply_{dtype}"  # a cache file each
-    return Kernel(multiply, "q" * 11)
+    return Kernel(multiply, "q" * 10)
 
 
 _KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES}
 
 
+def _even_share(total: int, most: int, unit: int) -> int:
+    """The size of near-equal parts of about `most` at most, rounded up to a multiple of `unit`."""
+    parts = -(-total // most)
+    return -(-total // (parts * unit)) * unit
+
+
 @lru_cache(maxsize=1024)
-def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, int, int, int, int]:
-    """The number of tasks, a task's rows and columns, the inputs per pass, and the columns of a panel."""
-
-    def even_share(total: int, most: int, unit: int) -> int:
-        parts = -(-total // most)
-        return -(-total // (parts * unit)) * unit
-
+def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, int, int, int]:
+    """The number of tasks, a task's rows and columns, and the inputs per pass."""
     if not (tokens and outputs):
-        return 0, 1, 1, 1, 1
-    rows = even_share(tokens, _ROWS, DOT_ROWS)
-    bands = -(-tokens // rows)
-    streams = tokens <= DOT_ROWS
-    panel = DOT_COLUMNS if streams else _PANEL
-    depth = max(inputs, 1) if streams or not inputs else even_share(inputs, _DEPTH, 32)
-    fewest = _TASK_BYTES // (2 * max(inputs, 1) * -(-rows // DOT_ROWS))
-    columns = max(fewest, outputs * bands // (threads * _TASKS_PER_THREAD), 1)
-    columns = even_share(outputs, columns if streams else min(columns, 768), 48 if outputs > 96 else 12)
-    return bands * -(-outputs // columns), rows, columns, depth, panel
+        return 0, 1, 1, 1
+    inputs, rows = max(inputs, 1), _even_share(tokens, _ROWS, DOT_ROWS)
+    bands, streams = -(-tokens // rows), tokens <= DOT_ROWS
+    fewest = _TASK_WEIGHTS * DOT_ROWS // (inputs * rows) + 1
+    most = max(fewest, outputs * bands // (threads * _TASKS_PER_THREAD))
+    if streams:
+        columns, depth = _even_share(outputs, most, DOT_COLUMNS), inputs
+    else:
+        columns, depth = (
+            _even_share(outputs, min(most, _MAX_COLUMNS), _PANEL),
+            _even_share(inputs, _DEPTH, 32),
+        )
+    return bands * -(-outputs // columns), rows, columns, depth
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,20 +105,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weights = address("weight", weight, (outputs, inputs), dtype)
     biases = 0 if bias is None else address("bias", bias, (outputs,))
     out = x.new_empty(tokens, outputs)
-    tasks, rows, columns, depth, panel = _plan(tokens, outputs, inputs, torch.get_num_threads())
+    tasks, rows, columns, depth = _plan(tokens, outputs, inputs, torch.get_num_threads())
     _KERNELS[dtype](
-        tasks,
-        out.data_ptr(),
-        x.data_ptr(),
-        weights,
-        biases,
-        tokens,
-        outputs,
-        inputs,
-        rows,
-        columns,
-        depth,
-        panel,
+        tasks, out.data_ptr(), x.data_ptr(), weights, biases, tokens, outputs, inputs, rows, columns, depth
     )
     return out
 

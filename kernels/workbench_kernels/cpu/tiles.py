@@ -55,6 +55,18 @@ def _dot_products(
     return [emit.four_sums([b.load(total) for total in row]) for row in totals]
 
 
+def _add_to_row(emit: Emitter, address: Value, step: Value, count: Value, sums: Value) -> None:
+    """Add the first `count` lanes of `sums` to items that lie `step` bytes apart."""
+    b = emit.builder
+    whole = b.and_(b.icmp_signed("==", step, I64(4)), b.icmp_signed("==", count, I64(4)))
+    with b.if_else(whole) as (as_vector, one_by_one):
+        with as_vector:
+            emit.store(address, b.fadd(emit.load_as(sums.type, address), sums))
+        with one_by_one, cgutils.for_range(b, count) as lane:
+            item = emit.pointer(emit.offset(address, lane.index, step), F32)
+            b.store(b.fadd(b.load(item), b.extract_element(sums, lane.index)), item)
+
+
 def dot_tile(dtype: str) -> Any:
     """The primitive for out[r, c] += x[r] . w[c], with w in `dtype`.
 
@@ -62,19 +74,20 @@ def dot_tile(dtype: str) -> Any:
     of w it prefetches once, starting `ahead` bytes past the row's start and moving on by `pace` bytes.
     """
 
-    @primitive(NOTHING, *[INT] * 11)
+    @primitive(NOTHING, *[INT] * 12)
     def tile(emit: Emitter, *arguments: Value) -> None:
-        out, out_stride, x, x_stride, rows, w, w_stride, columns, depth, ahead, pace = arguments
+        out, out_stride, out_step, x, x_stride, rows, w, w_stride, columns, depth, ahead, pace = arguments
         b = emit.builder
         ws = _clamped_rows(emit, w, w_stride, columns, DOT_COLUMNS)
+        sums = cgutils.alloca_once(b, ir.VectorType(F32, 4), size=DOT_ROWS)
         for count in range(1, DOT_ROWS + 1):
             with b.if_then(b.icmp_signed("==", rows, I64(count))):
                 xs = [emit.offset(x, row, x_stride) for row in range(count)]
-                sums = _dot_products(emit, dtype, xs, ws, depth, ahead, pace)
-                kind, mask = ir.VectorType(F32, 4), emit.mask(columns, 4)
-                for row, value in enumerate(sums):
-                    address = emit.offset(out, row, out_stride)
-                    emit.store(address, b.fadd(emit.load_as(kind, address, mask), value), mask)
+                for row, value in enumerate(_dot_products(emit, dtype, xs, ws, depth, ahead, pace)):
+                    b.store(value, b.gep(sums, [I64(row)]))
+        with cgutils.for_range(b, rows) as loop:
+            value = b.load(b.gep(sums, [loop.index]))
+            _add_to_row(emit, emit.offset(out, loop.index, out_stride), out_step, columns, value)
 
     return tile
 

@@ -163,6 +163,6 @@ class _Handler(urllib.request.AbstractHTTPHandler):
             made._create_connection = self._connector.connect  # type: ignore[attr-defined]
             return made
 
-        return self.do_open(connection, request)  # type: ignore[arg-type]
+        return self.do_open(connection, request)
 
     https_open = http_open

@@ -12,6 +12,7 @@ from PIL import Image
 
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError, unknown_name
+from workbench.media import limits
 from workbench.media.fit import Fitted, fit_image, fit_video
 from workbench.media.image import load_image
 from workbench.media.options import Budget, MediaOptions
@@ -176,6 +177,7 @@ def _picture(source: Any, options: MediaOptions, budget: Budget) -> Image.Image:
 def _tensor(fitted: Fitted) -> Any:
     import torch
 
+    limits.VIDEO_BYTES.check("The video as float32", 4 * fitted.pixels.size, "Lower max_pixels or nframes")
     tensor = torch.from_numpy(fitted.pixels).permute(0, 3, 1, 2).float()
     _remember(tensor, Video(fitted.pixels, fitted.timestamps, fitted.fps, fitted.extent), MediaOptions())
     return tensor

@@ -14,7 +14,7 @@ from workbench.media.container import scan
 from workbench.media.decord_reader import decord_clip
 from workbench.media.options import MediaOptions
 from workbench.media.pyav_reader import PacketsMislead, decoded_clip, indexed_clip
-from workbench.media.sampling import Sample, Timeline, sample_frames
+from workbench.media.sampling import Sample, Timeline, sample_frames, thin_frames
 from workbench.media.source import MediaFile, resolve
 from workbench.media.video import Video
 
@@ -71,8 +71,9 @@ def resolve_video(source: Any) -> Any:
 
 def sample_source(source: Any, clip: Clip, options: MediaOptions) -> Sample:
     """Files are always sampled. Frames that the caller chose are kept, unless a setting says otherwise."""
-    resample = isinstance(source, MediaFile) or (isinstance(source, Video) and options.fps is not None)
-    return sample_frames(clip.name, clip.timeline, options, keep_all=not resample)
+    if isinstance(source, MediaFile):
+        return sample_frames(clip.name, clip.timeline, options)
+    return thin_frames(clip.name, clip.timeline, options)
 
 
 def with_clip(source: Any, options: MediaOptions, work: Callable[[Clip], T], *, presized: bool = False) -> T:

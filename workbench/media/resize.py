@@ -2,11 +2,12 @@
 
 import math
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
 
-# A band of this many pixels stays in the cache between Pillow's passes.
+# A band of this many pixels fits in a core's cache.
 _BAND_PIXELS = 1 << 18
 _MAX_THREADS = 8
 
@@ -35,7 +36,38 @@ def resize_image(
     image: Image.Image, size: tuple[int, int], resample: int = Image.Resampling.BICUBIC
 ) -> np.ndarray:
     """An RGB image at `size` (width, height) as uint8 [height, width, 3], bit for bit `image.resize`."""
-    return np.array(image.resize(size, resample))
+    (width, height), (new_width, new_height) = image.size, size
+    threads = thread_count()
+    small = max(width * height, new_width * new_height) < 4 * _BAND_PIXELS
+    if small or threads == 1 or image.size == size or not _rows_first(image.size, size):
+        return np.array(image.resize(size, resample))
+
+    # Pillow resamples each row alone, rounds to 8 bits, then resamples each column alone. So the
+    # passes can be cut into bands for threads without changing a bit.
+    image.load()
+    rows = max(1, _BAND_PIXELS // max(width, new_width))
+    columns = max(1, _BAND_PIXELS // max(height, new_height))
+    between = Image.new("RGB", (new_width, height), None)
+    result = np.empty((new_height, new_width, 3), np.uint8)
+
+    def across(top: int) -> None:
+        band = image.crop((0, top, width, min(top + rows, height)))
+        between.paste(band.resize((new_width, band.height), resample), (0, top))
+
+    def down(left: int) -> None:
+        band = between.crop((left, 0, min(left + columns, new_width), height))
+        result[:, left : left + columns] = np.asarray(band.resize((band.width, new_height), resample))
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(across, range(0, height, rows)))
+        list(pool.map(down, range(0, new_width, columns)))
+    return result
+
+
+def _rows_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
+    """Whether every Pillow version starts with the rows. Newer ones do not when mostly the height shrinks."""
+    lost_width, lost_height = old[0] - new[0], old[1] - new[1]
+    return lost_height <= 0 or (lost_height <= 2 * lost_width and old[1] <= 100 * old[0])
 
 
 def resize_frame(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:

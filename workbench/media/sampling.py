@@ -1,6 +1,7 @@
 """Choose which frames of a video to show."""
 
 import math
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,38 +54,88 @@ class Sample:
         return self.indices + self.indices[-1:] * (len(self.indices) % 2)
 
 
-def sample_frames(name: str, timeline: Timeline, options: MediaOptions, *, keep_all: bool = False) -> Sample:
-    """Frames spread evenly from first to last. With `keep_all`, every frame unless a count is set."""
-    first, last = _span(name, timeline, options)
-    total, steady = last - first + 1, timeline.steady
-    start = max(options.video_start or 0, timeline.times[first])
-    end = min(options.video_end or math.inf, timeline.end)
-    rate = timeline.rate if steady else float(total / max(end - start, _EPSILON))
-
-    count: int | None
+def sample_frames(name: str, timeline: Timeline, options: MediaOptions) -> Sample:
+    """Frames of a file, spread evenly from first to last."""
+    span = _Span.of(name, timeline, options)
     if options.nframes is not None:
-        count = None if options.nframes > total else max(1, round(options.nframes / 2) * 2)
-        count = None if count and count > total else count
-    elif keep_all:
-        count = _even_floor(options.max_frames) if options.max_frames and options.max_frames < total else None
-    elif steady:
-        count = _count_at_rate(total / rate, total, options)
+        count = _count_asked(options.nframes, span.total)
     else:
-        # A frame that stays on screen may be taken twice, up to the fastest rate in the video.
-        gaps = np.diff(timeline.times[first : last + 1])
-        shortest = gaps[gaps > 0].min(initial=math.inf)
-        count = _count_at_rate(end - start, max(total, int((end - start) / shortest)), options)
+        available = span.total
+        if not timeline.steady:
+            # A frame that stays on screen may be taken twice, up to the fastest rate in the video.
+            gaps = np.diff(timeline.times[span.first : span.last + 1])
+            available = max(available, int(span.seconds / gaps[gaps > 0].min(initial=math.inf)))
+        count = _count_at_rate(name, span.seconds, available, options)
+    limits.FRAMES.check(name, count or span.total, "Lower fps, nframes or max_frames")
+    if count is None or timeline.steady:
+        return span.by_index(count)
+    # The last frame may stay on screen for long, so go on to one step short of the end.
+    final = max(timeline.times[span.last], span.start + span.seconds * (1 - 1 / count))
+    on_screen = np.searchsorted(timeline.times, np.linspace(span.start, final, count) + _EPSILON) - 1
+    return Sample(on_screen.tolist(), count / span.seconds)
 
-    limits.FRAMES.check(name, count or total, "Lower fps, nframes or max_frames")
-    if count is None:
-        return Sample(list(range(first, last + 1)), rate)
-    if steady:
-        indices = _spread(first, last, count)
-    else:
-        # The last frame may stay on screen for long, so go on to one step short of the end.
-        moments = np.linspace(start, max(timeline.times[last], end - (end - start) / count), count)
-        indices = (np.searchsorted(timeline.times, moments + _EPSILON) - 1).tolist()
-    return Sample(indices, count / total * rate)
+
+def thin_frames(name: str, timeline: Timeline, options: MediaOptions) -> Sample:
+    """Frames that the caller has chosen already: all of them, unless a setting asks for fewer."""
+    span = _Span.of(name, timeline, options)
+    if options.nframes is not None:
+        return span.by_index(_count_asked(options.nframes, span.total))
+    if options.fps is None or options.fps >= span.rate:
+        too_many = options.max_frames is not None and options.max_frames < span.total
+        return span.by_index(_even_floor(options.max_frames or 0) if too_many else None)
+    count = _count_at_rate(name, span.seconds, span.total, options)
+    if count is None or count == span.total or timeline.steady:
+        return span.by_index(count)
+    times = timeline.times[span.first : span.last + 1]
+    nearest = np.searchsorted((times[:-1] + times[1:]) / 2, np.linspace(times[0], times[-1], count))
+    return Sample((span.first + nearest).tolist(), count / span.seconds)
+
+
+@dataclass(frozen=True)
+class _Span:
+    """The frames between video_start and video_end."""
+
+    first: int
+    last: int
+    start: float
+    rate: float
+
+    @classmethod
+    def of(cls, name: str, timeline: Timeline, options: MediaOptions) -> "_Span":
+        times, rate = timeline.times, timeline.rate
+        if options.video_start is None and options.video_end is None:
+            return cls(0, len(times) - 1, float(times[0]), rate)
+        start = max(options.video_start or 0, float(times[0]))
+        end = min(options.video_end or math.inf, timeline.end)
+        if timeline.steady:
+            first = math.ceil((start - times[0]) * rate)
+            last = min(len(times) - 1, math.floor((end - times[0]) * rate))
+        else:
+            first, last = (np.searchsorted(times, np.add([start, end], _EPSILON)) - 1).tolist()
+            rate = (last - first + 1) / max(end - start, _EPSILON)
+        if first > last or start >= timeline.end:
+            raise InputError(
+                f"{name} has no frame between video_start={options.video_start} and "
+                f"video_end={options.video_end}. It ends at {timeline.end:.2f} s: widen or move the range."
+            )
+        return cls(first, last, start, rate)
+
+    @property
+    def total(self) -> int:
+        return self.last - self.first + 1
+
+    @property
+    def seconds(self) -> float:
+        return self.total / self.rate
+
+    def by_index(self, count: int | None) -> Sample:
+        if count is None:
+            return Sample(list(range(self.first, self.last + 1)), self.rate)
+        import torch
+
+        # In torch's float32, as qwen-vl-utils does it: float64 rounds some halves the other way.
+        indices = torch.linspace(self.first, self.last, count, dtype=torch.float32, device="cpu")
+        return Sample(indices.round().long().tolist(), count / self.total * self.rate)
 
 
 def _keeps_time(times: np.ndarray, rate: float) -> bool:
@@ -92,40 +143,28 @@ def _keeps_time(times: np.ndarray, rate: float) -> bool:
     return bool(np.abs((times - times[0]) * rate - np.arange(len(times))).max() < 0.5)
 
 
-def _span(name: str, timeline: Timeline, options: MediaOptions) -> tuple[int, int]:
-    """The first and last frame between video_start and video_end."""
-    times = timeline.times
-    start, end = options.video_start or 0, min(options.video_end or math.inf, timeline.end)
-    if timeline.steady:
-        first = max(0, math.ceil((start - times[0]) * timeline.rate))
-        last = min(len(times) - 1, math.floor((end - times[0]) * timeline.rate))
-    else:
-        first, last = (int(index) - 1 for index in np.searchsorted(times, np.add([start, end], _EPSILON)))
-        first = max(first, 0)
-    if first > last or start > timeline.end:
-        raise InputError(
-            f"{name} has no frame between video_start={start} and video_end={options.video_end}. "
-            f"It lasts {timeline.end:.2f} s: widen or move the range."
-        )
-    return first, last
+def _count_asked(nframes: int, total: int) -> int | None:
+    """The nearest even count, or None for every frame of a video that has too few."""
+    count = max(1, round(nframes / 2) * 2)
+    return None if max(count, nframes) > total else count
 
 
-def _count_at_rate(seconds: float, available: int, options: MediaOptions) -> int | None:
+def _count_at_rate(name: str, seconds: float, available: int, options: MediaOptions) -> int | None:
     """An even count, or None for every frame of a video that has fewer than the minimum."""
     fewest = options.min_frames or MIN_FRAMES
     fewest += fewest % 2
     most = options.max_frames or max(MAX_FRAMES, fewest)
     if available < fewest and available <= most:
         return None
-    return _even_floor(min(max(seconds * (options.fps or DEFAULT_FPS), fewest), most, available))
+    wanted = min(max(seconds * (options.fps or DEFAULT_FPS), fewest), available)
+    if options.fps and not options.max_frames and _even_floor(wanted) > most:
+        warnings.warn(
+            f"{name} has {int(wanted):,} frames at fps={options.fps:g}; taking {most}, "
+            "the default max_frames. Set max_frames or nframes for more.",
+            stacklevel=2,
+        )
+    return _even_floor(min(wanted, most))
 
 
 def _even_floor(count: float) -> int:
     return max(1, math.floor(count / 2) * 2)
-
-
-def _spread(first: int, last: int, count: int) -> list[int]:
-    import torch
-
-    # In torch's float32, as qwen-vl-utils does it: float64 rounds some halves the other way.
-    return torch.linspace(first, last, count).round().long().clamp(first, last).tolist()

@@ -49,8 +49,9 @@ def frame_sizing(source: tuple[int, int], pairs: int, options: MediaOptions, bud
     share = (options.total_pixels or _VIDEO_CELLS * cell) / pairs
     if options.total_pixels and share < max(cell, options.min_pixels or 0):
         raise InputError(
-            f"total_pixels={options.total_pixels} leaves {int(share)} pixels for each of {pairs} frame pairs, "
-            f"under the minimum of {max(cell, options.min_pixels or 0)}. Raise it, or lower fps or nframes."
+            f"total_pixels={options.total_pixels} leaves {int(share)} pixels for each of {pairs} "
+            f"frame pairs, under the minimum of {max(cell, options.min_pixels or 0)}. "
+            "Raise it, or lower fps or nframes."
         )
     own_high = _own_maximum(options, budget)
     # The default minimum gives way to the checkpoint and the caller, but not to the default total.

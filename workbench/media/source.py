@@ -78,6 +78,9 @@ def _file_url_path(url: str) -> str:
 def _from_path(typed: str) -> MediaFile:
     name = typed if len(typed) <= 300 else f"{typed[:40]}... ({len(typed):,} characters)"
     path = os.path.expanduser(typed)
+    if not os.path.lexists(path):
+        # "Copy as path" and dragging into a terminal add quotes or a space.
+        path = os.path.expanduser(typed.strip().strip("'\""))
     try:
         status = os.stat(path)
     except (OSError, ValueError) as error:

@@ -36,7 +36,7 @@ class Launch:
     def signature(self):
         """Equal for launches that share a binary."""
         source, options = self.specialise(80)
-        return source.hash(), options.num_warps, options.num_stages
+        return source.hash(), options.num_warps, options.num_stages, options.maxnreg
 
     def compile(self, capability):
         source, options = self.specialise(capability)

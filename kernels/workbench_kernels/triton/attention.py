@@ -115,7 +115,7 @@ def prefill_kernel(
     common = (earlier + first_row // group + 1) // KEYS * KEYS
     stop = tl.minimum(earlier + (first_row + ROWS - 1) // group + 1, length)
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
-    pages = table + sequence.to(tl.int64) * table_stride
+    pages = table + tl.cast(sequence, tl.int64) * table_stride
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
     acc, peak, mass = _attend(
@@ -204,6 +204,8 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
     # takes five to double-buffer keys. True float32 runs on the ordinary cores, from registers.
     rows, keys, stages = (32, 16, 2) if q.dtype == torch.float32 else (128, 32, 5)
     sizes = {"HEAD_DIM": head_dim, "COLUMNS": max(16, launch.padded(head_dim)), "KEYS": keys}
+    # Unless told that it may use every register, ptxas sometimes spills a few to fit in another block.
+    tuning = {"num_stages": stages, "maxnreg": 255}
 
     if decodes:
         spans = min(_MAX_SPANS.value, launch.tiles(pages * PAGE_SIZE, _MIN_SPAN.value))
@@ -212,13 +214,13 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
         launch.run(
             decode_kernel, (decodes, kv_heads, spans),
             q, k_cache, v_cache, means, log_masses, table, batch.context_lens, *shared,
-            ROWS=max(16, launch.padded(group)), num_warps=4, num_stages=stages, **sizes,
+            ROWS=max(16, launch.padded(group)), num_warps=4, **tuning, **sizes,
         )  # fmt: skip
         launch.run(merge_kernel, (decodes, heads), means, log_masses, out, batch.context_lens, spans, **sizes)
     if sequences > decodes:
         launch.run(
             prefill_kernel, ((tokens - decodes) * group // rows + sequences - decodes, kv_heads),
             q, k_cache, v_cache, out, table, batch.query_starts, batch.context_lens, decodes, sequences,
-            *shared, ROWS=rows, num_warps=8, num_stages=stages, **sizes,
+            *shared, ROWS=rows, num_warps=8, **tuning, **sizes,
         )  # fmt: skip
     return out

@@ -128,7 +128,7 @@ class Emitter:
             return self.builder.fadd(self.shuffle(a, b, first), self.shuffle(a, b, second))
 
         # Shuffles within groups of four lanes are the cheap ones, so those come first.
-        a, b, c, d = [*vectors, *[floats(0.0)] * (4 - len(vectors))]
+        a, b, c, d = list(vectors) + [floats(0.0)] * (4 - len(vectors))
         groups = range(0, LANES, 4)
         interleaved = [g + lane for g in groups for lane in (0, LANES, 1, LANES + 1)]
         paired = [g + lane for g in groups for lane in (0, 1, LANES, LANES + 1)]

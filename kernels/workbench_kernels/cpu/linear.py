@@ -18,7 +18,7 @@ _ROWS = 72  # tokens per task, so that a pass over all of them stays in the seco
 _PANEL = 24  # outputs that use one tile's rows of x before the next is loaded
 _STREAM_AHEAD = 2048  # bytes
 _TASK_WEIGHTS = 1 << 16  # the fewest worth handing to another thread, for one tile of tokens
-_TASKS_PER_THREAD = 16
+_TASKS_PER_THREAD = 8
 _MAX_COLUMNS = 768  # keeps a task's block of the result in cache between passes
 
 

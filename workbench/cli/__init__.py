@@ -1,0 +1,36 @@
+"""The `workbench` command. A subcommand is a module with `configure(parser)` and `run(args)`."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+
+import workbench
+from workbench.errors import EngineError, InputError
+
+_COMMANDS = {
+    "ask": "ask about pictures or a video",
+    "demo": "write a page with answers, a box and attention maps",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="workbench", description="Run and inspect vision-language models.")
+    parser.add_argument("--version", action="version", version=workbench.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        module = import_module(f"workbench.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+        try:
+            return args.run(args) or 0
+        except (InputError, EngineError, OSError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            return 130

@@ -1,0 +1,71 @@
+"""Ask about pictures or a video, and print the answer with its boxes."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.cli import flags
+
+if TYPE_CHECKING:
+    from workbench.result import Result
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("media", nargs="+", metavar="MEDIA", help="paths or URLs")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--system", help="the system prompt")
+    parser.add_argument(
+        "--json", action="store_true", help="print answer, boxes, settings and timings as JSON"
+    )
+    parser.add_argument(
+        "--out", type=Path, help="write a page with the attention map (.html), or the boxes (.png)"
+    )
+    flags.add_model_flags(parser)
+    flags.add_flags(parser, "media", flags.MEDIA_FLAGS)
+    flags.add_flags(parser, "sampling", flags.SAMPLING_FLAGS)
+
+
+def run(args: argparse.Namespace) -> None:
+    from workbench.runtime.parsing import from_question
+    from workbench.viz import html
+
+    out = args.out and flags.check_output(args.out, (".html", ".png"))
+    settings = flags.given(args, flags.MEDIA_FLAGS, flags.SAMPLING_FLAGS)
+    # A mistyped path or setting should not wait for the model to load.
+    media = from_question(args.media, args.prompt).with_settings(settings).media
+    with flags.load_llm(args) as llm:
+        result = llm.ask(media, args.prompt, system=args.system, **settings)
+        print(json.dumps(_as_json(result), ensure_ascii=False, indent=2) if args.json else _as_text(result))
+        if out and out.suffix.lower() == ".png":
+            result.draw().save(out)
+        elif out:
+            looked = result.attention()
+            card = result._card(html.figure(looked.draw(), repr(looked)))
+            out.write_text(html.page("Answer", card), encoding="utf-8")
+
+
+def _as_text(result: Result) -> str:
+    places = [(box.label, box.xyxy, box.problem) for box in result.boxes]
+    places += [(point.label, point.xy, point.problem) for point in result.points]
+    lines = [
+        f"{label}: {', '.join(f'{value:.0f}' for value in where)} px" + (f" ({problem})" if problem else "")
+        for label, where, problem in places
+    ]
+    return "\n".join([result.text.strip(), *lines])
+
+
+def _as_json(result: Result) -> dict[str, Any]:
+    return {
+        "text": result.text,
+        "boxes": [asdict(box) for box in result.boxes],
+        "points": [asdict(point) for point in result.points],
+        "token_ids": result.outputs[0].token_ids,
+        "finish_reason": result.outputs[0].finish_reason,
+        "prompt_tokens": len(result.prompt_token_ids),
+        "settings": result.settings,
+        "timings": result.timings,
+    }

@@ -1,0 +1,86 @@
+"""The engine's settings, and the memory that they come to."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from workbench.checks import check_bool, check_int, check_number
+from workbench.engine.blocks import SPARE_PAGES
+from workbench.engine.kv_cache import bytes_per_token
+from workbench.errors import InputError
+from workbench.models.spec import DecoderSpec
+from workbench_kernels import PAGE_SIZE
+
+# The pool starts at the smaller of these, which is also how much it keeps of finished prompts.
+_FIRST_TOKENS, _FIRST_BYTES = 16384, 512 * 2**20
+# The encoder cache holds the features of about two pictures at Qwen2-VL's full budget.
+_ENCODER_CACHE_TOKENS = 32768
+# Of the memory left after the weights. The rest is for activations and the encoder cache.
+_KV_SHARE = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 2048
+    enable_prefix_caching: bool = True
+    gpu_memory_utilization: float = 0.9
+    kv_cache_memory_bytes: int | None = None
+    enforce_eager: bool = False
+
+    def __post_init__(self) -> None:
+        check_int("max_num_seqs", self.max_num_seqs, 1)
+        check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        check_bool("enable_prefix_caching", self.enable_prefix_caching)
+        check_bool("enforce_eager", self.enforce_eager)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        if self.max_model_len is not None:
+            check_int("max_model_len", self.max_model_len, 2)
+        if self.kv_cache_memory_bytes is not None:
+            check_int("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
+
+    def context(self, spec: DecoderSpec) -> int:
+        if self.max_model_len is not None and self.max_model_len > spec.context:
+            raise InputError(
+                f"max_model_len={self.max_model_len} exceeds the model's {spec.context} positions: lower it."
+            )
+        return self.max_model_len or spec.context
+
+
+@dataclass(frozen=True)
+class Capacity:
+    context: int  # tokens of one sequence
+    first_pages: int
+    most_pages: int
+    encoder_cache_bytes: int
+
+    @classmethod
+    def plan(cls, config: EngineConfig, spec: DecoderSpec, dtype: torch.dtype, room: int) -> Capacity:
+        """`room` is the memory, in bytes, that the engine may use beside the weights."""
+        page_bytes = bytes_per_token(spec, dtype) * PAGE_SIZE
+        context = config.context(spec)
+        pages = (config.kv_cache_memory_bytes or int(room * _KV_SHARE)) // page_bytes
+        if pages * PAGE_SIZE < context:
+            shortfall = f"The KV cache has room for {max(pages, 0) * PAGE_SIZE} tokens, not {context}"
+            knob = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
+            if config.max_model_len is not None or pages < 1:
+                raise InputError(f"{shortfall}: lower max_model_len, raise {knob}, or free some memory.")
+            context = pages * PAGE_SIZE
+            warnings.warn(f"{shortfall}, so max_model_len is {context}. Raise {knob} for more.", stacklevel=2)
+        first = min(pages, _FIRST_TOKENS // PAGE_SIZE, _FIRST_BYTES // page_bytes)
+        features = _ENCODER_CACHE_TOKENS * spec.width * (1 + spec.deepstack) * dtype.itemsize
+        return cls(context, first + SPARE_PAGES, pages + SPARE_PAGES, features)
+
+
+def free_memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
+    memory = psutil.virtual_memory()
+    return memory.available, memory.total

@@ -1,0 +1,250 @@
+"""The engine: one thread that owns the device, and takes work from any other."""
+
+from __future__ import annotations
+
+import math
+import threading
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from queue import SimpleQueue
+from time import perf_counter
+from typing import TypeVar
+
+import torch
+
+from workbench.engine.blocks import SPARE_PAGES, BlockPool
+from workbench.engine.config import Capacity, EngineConfig
+from workbench.engine.job import Job
+from workbench.engine.request import Completion, Request, Scored
+from workbench.engine.runner import Runner
+from workbench.engine.scheduler import Chunk, Scheduler
+from workbench.errors import EngineError
+from workbench.models.tokenizer import Tokenizer
+from workbench_kernels import PAGE_SIZE
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    pages_held: int
+    pages_allocated: int
+    pages_limit: int
+    preemptions: int
+    tokens_computed: int
+    visuals_encoded: int
+
+
+class Engine:
+    """Every method may be called from any thread. Scheduler and runner are touched only by the engine's."""
+
+    def __init__(
+        self, runner: Runner, tokenizer: Tokenizer, config: EngineConfig, capacity: Capacity
+    ) -> None:
+        self._runner = runner
+        self._tokenizer = tokenizer
+        self._capacity = capacity
+        self._scheduler: Scheduler[Job] = Scheduler(
+            self._new_pool(),
+            PAGE_SIZE,
+            config.max_num_seqs,
+            config.max_num_batched_tokens,
+            config.enable_prefix_caching,
+        )
+        self._jobs: dict[Future[Completion], Job] = {}
+        self._tokens_computed = 0
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
+        self._gate = threading.RLock()  # orders posts against closing
+        self.closed = False
+        self._thread = threading.Thread(target=self._serve, name="workbench-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Iterable[Request]) -> list[Future[Completion]]:
+        """Queue the requests together. Cancelling a future drops its request."""
+        jobs = [Job(request, self._tokenizer) for request in requests]
+        for job in jobs:
+            job.future.add_done_callback(self._drop_if_cancelled)
+        self._post(partial(self._accept, jobs))
+        return [job.future for job in jobs]
+
+    def run(self, requests: Iterable[Request]) -> list[Completion]:
+        """Submit and wait. An error or an interrupt drops them all."""
+        futures = self.submit(requests)
+        try:
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def abort(self, future: Future[Completion]) -> None:
+        """End a request after the current step. It completes with what it has, as "abort"."""
+        self._inbox.put(partial(self._abort, future))
+
+    def call(self, function: Callable[[Runner], T]) -> T:
+        """Run `function` on the engine's thread, between two steps."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(self._runner))
+            except BaseException as error:
+                future.set_exception(error)
+
+        self._post(run)
+        return future.result()
+
+    def stats(self) -> Stats:
+        """The counters as they stand, possibly in the middle of a step. Through `call`, they are exact."""
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_held=pool.held,
+            pages_allocated=pool.size - SPARE_PAGES,
+            pages_limit=pool.limit - SPARE_PAGES,
+            preemptions=scheduler.preemptions,
+            tokens_computed=self._tokens_computed,
+            visuals_encoded=0 if self.closed else self._runner.visuals_encoded,
+        )
+
+    def reset_caches(self) -> None:
+        def reset(runner: Runner) -> None:
+            self._scheduler.pool.forget()
+            runner.encoder_cache.clear()
+
+        self.call(reset)
+
+    def close(self) -> None:
+        """Fail what is still running, and let go of the model."""
+        with self._gate:
+            self.closed = True
+            self._inbox.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, message: Callable[[], object]) -> None:
+        if threading.current_thread() is self._thread:
+            raise EngineError("A hook cannot use the model that is running it: compute what it needs first.")
+        with self._gate:
+            if self.closed:
+                raise EngineError("This model has been closed: load it again.")
+            self._inbox.put(message)
+
+    def _drop_if_cancelled(self, future: Future[Completion]) -> None:
+        if future.cancelled():
+            self.abort(future)
+
+    # Everything below runs on the engine's thread.
+
+    def _serve(self) -> None:
+        if self._runner.device.type == "cuda":
+            torch.cuda.set_device(self._runner.device)
+        with torch.no_grad():
+            while self._read_inbox():
+                self._step()
+        for job in list(self._jobs.values()):
+            self._finish(job, EngineError("The model was closed while this request was running."))
+        del self._runner
+
+    def _read_inbox(self) -> bool:
+        """Handle messages until there is a step to run. False means that the engine is closing."""
+        while not (self._jobs and self._inbox.empty()):
+            if (message := self._inbox.get()) is None:
+                return False
+            message()
+            del message  # it would keep its jobs' pictures alive while the engine idles
+        return True
+
+    def _accept(self, jobs: list[Job]) -> None:
+        for job in jobs:
+            self._jobs[job.future] = job
+            self._scheduler.add(job)
+
+    def _abort(self, future: Future[Completion]) -> None:
+        if job := self._jobs.get(future):
+            self._settle(job, job.abort, last=True)
+
+    def _step(self) -> None:
+        chunks = self._scheduler.schedule()
+        now = perf_counter()
+        for chunk in chunks:
+            chunk.sequence.started = chunk.sequence.started or now
+        try:
+            self._runner.cache.reserve(self._scheduler.pool.size)
+            tokens = self._runner.execute(chunks)
+        except Exception as error:
+            self._recover(chunks, error)
+            return
+        for chunk in chunks:
+            self._tokens_computed += chunk.stop - chunk.start
+            self._settle(chunk.sequence, partial(self._advance, chunk.sequence, tokens.get(chunk.sequence)))
+
+    def _advance(self, job: Job, token: Scored | None) -> None:
+        if job.tapper is not None and job.tapper.error is not None:
+            raise job.tapper.error
+        scored = [token] if token else []
+        if not job.sampled:
+            scored += job.scores.values()
+        if any(math.isnan(entry.logprob) for entry in scored):
+            raise EngineError(self._not_finite(job))
+        if token is not None:
+            job.suspect = False
+            job.append(token)
+
+    def _settle(self, job: Job, change: Callable[[], None], last: bool = False) -> None:
+        """Apply a change that runs callers' code. Whatever it raises ends this job and no other."""
+        try:
+            change()
+            outcome: Completion | BaseException | None = job.completion() if last or job.done else None
+        except BaseException as error:
+            outcome = error
+        if outcome is not None:
+            self._finish(job, outcome)
+
+    def _finish(self, job: Job, outcome: Completion | BaseException) -> None:
+        del self._jobs[job.future]
+        self._scheduler.remove(job)
+        job.features.clear()
+        if job.future.set_running_or_notify_cancel():
+            if isinstance(outcome, Completion):
+                job.future.set_result(outcome)
+            else:
+                job.future.set_exception(outcome)
+
+    def _recover(self, chunks: list[Chunk[Job]], error: Exception) -> None:
+        """Retry each sequence of a failed step alone, so that only one that fails by itself is lost."""
+        traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        self._scheduler.restart(self._new_pool())
+        self._runner.cache.clear()
+        for chunk in chunks:
+            chunk.sequence.suspect = True
+        if len(chunks) == 1:
+            self._finish(chunks[0].sequence, _explain(error))
+
+    def _new_pool(self) -> BlockPool:
+        return BlockPool(self._capacity.first_pages, self._capacity.most_pages)
+
+    def _not_finite(self, job: Job) -> str:
+        if job.shareable < len(job):
+            return "The logits are not finite after an edit: make the edit smaller."
+        if self._runner.dtype == torch.float16:
+            return "The logits are not finite: float16 overflowed. Load with dtype='bfloat16' or 'float32'."
+        return "The logits are not finite: the weights may be damaged, so download them again."
+
+
+def _explain(error: Exception) -> EngineError:
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
+        message = (
+            "Out of memory, even with this request running alone. Lower max_pixels, the number of frames "
+            "or max_num_batched_tokens."
+        )
+    else:
+        message = f"The request failed in the engine: {type(error).__name__}: {error}"
+    explained = EngineError(message)
+    explained.__cause__ = error
+    return explained

@@ -1,0 +1,55 @@
+"""A request's tokens and pages, as the scheduler sees them."""
+
+from __future__ import annotations
+
+import hashlib
+import sys
+from array import array
+from collections.abc import Iterable
+
+from workbench.engine.request import Request
+from workbench.taps import Capture, Tap
+
+
+class Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.token_ids = [*request.prompt.token_ids, *request.forced][: request.read_until]
+        self.num_given = len(self.token_ids)
+        self.num_computed = 0  # tokens whose keys and values are in `pages`
+        self.num_cached: int | None = None  # how many the prefix cache supplied at first admission
+        self.pages: list[int] = []
+        self.num_published = 0  # pages offered to the prefix cache
+        self.suspect = False  # was part of a failed step, and must now run alone
+        self._hashes: list[bytes] = []
+
+        # From an edit on, pages belong to this request alone, so no edit can leak through the cache.
+        self.shareable = self._first_token(tap for tap in request.taps if not isinstance(tap, Capture))
+        # Tokens that are tapped or that predict a scored token have to be computed.
+        scored = sys.maxsize if request.score_from is None else request.score_from - 1
+        self.skippable = min(self._first_token(request.taps), scored)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def page_hash(self, page: int, page_size: int) -> bytes:
+        """Covers the pages before it, its tokens, and the pixels that it stands for."""
+        prompt = self.request.prompt
+        while len(self._hashes) <= page:
+            start = len(self._hashes) * page_size
+            stop = start + page_size
+            sha = hashlib.sha256(self._hashes[-1] if self._hashes else b"%32d" % prompt.rope_alpha)
+            sha.update(array("q", self.token_ids[start:stop]))
+            for span in prompt.spans:
+                if span.start < stop and start < span.stop:
+                    sha.update(span.visual.digest + b"%16d" % span.start)
+            self._hashes.append(sha.digest())
+        return self._hashes[page]
+
+    def _first_token(self, taps: Iterable[Tap]) -> int:
+        def first(tap: Tap) -> int:
+            if tap.in_vision:
+                return self.request.prompt.spans[tap.media].start
+            return 0 if tap.tokens is None else int(tap.tokens.min(initial=sys.maxsize))
+
+        return min(map(first, taps), default=sys.maxsize)

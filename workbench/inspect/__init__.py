@@ -1,0 +1,1 @@
+"""Look inside a finished run, by replaying it with taps."""

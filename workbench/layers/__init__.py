@@ -1,0 +1,1 @@
+"""Building blocks shared by every family. They compute through `Ops` and know no checkpoint."""

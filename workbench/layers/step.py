@@ -1,0 +1,47 @@
+"""Everything that one decoder pass needs, passed down as an argument."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from workbench.layers.tapping import Tapper
+from workbench_kernels import Ops, PagedBatch
+
+
+@dataclass(frozen=True)
+class Tapped:
+    """A sequence of this step that carries taps."""
+
+    tapper: Tapper
+    sequence: int  # its row of the block table
+    rows: slice  # of the step's flat tokens
+    indices: np.ndarray  # of those tokens in the sequence
+
+
+@dataclass(frozen=True)
+class Step:
+    ops: Ops
+    cos: Tensor  # float32 [tokens, head_dim / 2]
+    sin: Tensor
+    slots: Tensor  # int64 [tokens]: where each token's key and value go
+    batch: PagedBatch
+    cache: Sequence[tuple[Tensor, Tensor]]  # keys and values, by layer
+    # [levels, tokens, width]: picture features to add after each of the first layers, zero for text.
+    deepstack: Tensor | None = None
+    tapped: Sequence[Tapped] = ()
+
+    def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
+        """Let the requests capture or edit x. Returns x itself unless one edited it."""
+        given = x
+        for entry in self.tapped:
+            if site in entry.tapper.sites:
+                rows = x[entry.rows]
+                edited = entry.tapper.apply(site, layer, rows, entry.indices)
+                if edited is not rows:
+                    x = x.clone() if x is given else x
+                    x[entry.rows] = edited
+        return x

@@ -1,0 +1,62 @@
+"""What vision towers share: the state of one pass, and attention within pictures."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.layers.attention import rows_at_once
+from workbench.layers.tapping import Tapper
+from workbench_kernels import Ops, Segments
+
+
+@dataclass(frozen=True)
+class VisionPass:
+    """One pass of a tower over some frames or tiles of one visual."""
+
+    ops: Ops
+    dtype: torch.dtype
+    patches: np.ndarray  # each row's index among the visual's patches; a tower that reorders rows replaces it
+    tapper: Tapper | None = None
+    media: int = 0
+
+    def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
+        return x if self.tapper is None else self.tapper.apply(site, layer, x, self.patches, self.media)
+
+
+def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> Tensor:
+    """uint8 [..., 3] to the compute dtype, on the pixels' device, rounding as transformers does."""
+    shift, scale = (torch.tensor([mean, std]) * 255).to(pixels.device)
+    return pixels.float().sub_(shift).div_(scale).to(dtype)
+
+
+def attend_within(
+    qkv: Tensor, angles: tuple[Tensor, Tensor] | None, segments: Segments, layer: int, state: VisionPass
+) -> Tensor:
+    """qkv: [patches, 3, heads, head_dim]. Returns [patches, heads * head_dim]."""
+    q, k, v = qkv.unbind(1)
+    if angles is not None:
+        q, k = state.ops.rotary(q, k, *angles)
+    scale = q.shape[-1] ** -0.5
+    if state.tapper is not None:
+        _record_pattern(q, k, segments, scale, layer, state, state.tapper)
+    return state.ops.varlen_attention(q, k, v, segments, scale).flatten(1)
+
+
+def _record_pattern(
+    q: Tensor, k: Tensor, segments: Segments, scale: float, layer: int, state: VisionPass, tapper: Tapper
+) -> None:
+    """Rows over all of the visual's patches so far, which are zero outside the query's segment."""
+    heads, width = q.shape[1], int(state.patches.max()) + 1
+    segment = np.repeat(np.arange(len(segments.lengths)), segments.lengths)
+    at_once = rows_at_once(heads, width)
+    for capture, rows in tapper.wanted_rows("vision.pattern", layer, state.patches, at_once, state.media):
+        scores = torch.einsum("rhd,nhd->rhn", q[torch.from_numpy(rows)].float(), k.float()) * scale
+        hidden = torch.from_numpy(segment[rows, None, None] != segment).to(q.device)
+        whole = scores.new_zeros(len(rows), heads, width)
+        whole[..., torch.from_numpy(state.patches)] = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        tapper.record(capture, layer, whole, state.patches[rows])

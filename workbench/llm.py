@@ -1,0 +1,172 @@
+"""The one entry point."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from inspect import signature
+from typing import Any, Self
+
+import torch
+
+from workbench.checks import check_names
+from workbench.engine.config import EngineConfig
+from workbench.errors import InputError
+from workbench.media import MediaOptions
+from workbench.models.checkpoint import DEFAULT_MODEL
+from workbench.params import SamplingParams
+from workbench.result import Result, Stream
+from workbench.runtime.core import Runtime
+from workbench.runtime.parsing import from_messages, from_question, from_raw
+from workbench.runtime.query import Query
+from workbench.runtime.reports import Plan, explain
+from workbench.runtime.run import Run, run_all
+
+Messages = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A vision-language model on its own engine. One instance may be used from several threads.
+
+    `model` is a hub name, a folder, or "shapes" for the bundled toy. The other arguments are listed in
+    docs/engine.md.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        *,
+        dtype: str | torch.dtype = "auto",
+        device: str | torch.device = "auto",
+        revision: str | None = None,
+        seed: int | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = EngineConfig.max_num_seqs,
+        max_num_batched_tokens: int = EngineConfig.max_num_batched_tokens,
+        enable_prefix_caching: bool = True,
+        gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization,
+        kv_cache_memory_bytes: int | None = None,
+        enforce_eager: bool = False,
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        kernels: str = "auto",
+        trust_remote_code: bool = False,  # for scripts written for vLLM: no model here needs remote code
+        **unknown: Any,
+    ) -> None:
+        check_names("LLM argument", unknown, signature(LLM).parameters.keys() - {"unknown"})
+        config = EngineConfig(
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            enable_prefix_caching=enable_prefix_caching,
+            gpu_memory_utilization=gpu_memory_utilization,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            enforce_eager=enforce_eager,
+        )
+        self._runtime = Runtime(
+            model,
+            config,
+            dtype=dtype,
+            device=device,
+            revision=revision,
+            seed=seed,
+            kernels=kernels,
+            limit_mm_per_prompt=limit_mm_per_prompt,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[Result]:
+        """Continue raw prompts: each is text, or a dict with "prompt" or "prompt_token_ids", and optionally
+        "multi_modal_data" and "mm_processor_kwargs".
+        """
+        listed = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._answer(self._with_params([from_raw(p) for p in listed], sampling_params), use_tqdm)
+
+    def chat(
+        self,
+        messages: Messages | Sequence[Messages],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Result]:
+        """Answer one conversation, or a list of them as one batch."""
+        variables = {
+            **(chat_template_kwargs or {}),
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        options = MediaOptions.parse(mm_processor_kwargs)
+        conversations = messages if several else [messages]
+        queries = [replace(from_messages(one, variables), options=options) for one in conversations]
+        return self._answer(self._with_params(queries, sampling_params), use_tqdm)
+
+    def ask(self, media: Any, prompt: str, *, system: str | None = None, **settings: Any) -> Result:
+        """Ask about a picture, a video, a list of them, or None. Greedy unless told otherwise.
+
+        Any sampling or media setting is a keyword.
+        """
+        return self._answer([from_question(media, prompt, system).with_settings(settings)])[0]
+
+    def stream(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        """Answer one conversation piece by piece. The stream's `result` is the finished answer."""
+        query = replace(from_messages(messages), options=MediaOptions.parse(mm_processor_kwargs))
+        [query] = self._with_params([query], sampling_params)
+        return Stream(Run.prepare(self._runtime, query))
+
+    def plan(self, media: Any, prompt: str = "", **settings: Any) -> Plan:
+        """The size, token grid and memory that `ask` would come to, without running the model."""
+        query = from_question(media, prompt).with_settings(settings)
+        if not query.media:
+            raise InputError("There is nothing to plan: give a picture or a video.")
+        return Plan.of(Run.prepare(self._runtime, query, seed=0))
+
+    def explain(self) -> str:
+        """Which kernel serves each op, and why."""
+        return explain(self._runtime)
+
+    def reset_prefix_cache(self) -> None:
+        """Forget cached prompts and pictures, so that the next request runs cold."""
+        self._runtime.engine.reset_caches()
+
+    def close(self) -> None:
+        """Free the weights and caches. Results keep their text and boxes, but can no longer replay."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return "LLM({model!r}, device={device!r}, dtype={dtype!r})".format(**self._runtime.describe())
+
+    def _with_params(self, queries: list[Query], params: Params) -> list[Query]:
+        params = self._runtime.default_params() if params is None else params
+        listed = params if isinstance(params, list | tuple) else [params] * len(queries)
+        if len(listed) != len(queries):
+            raise InputError(
+                f"{len(listed)} SamplingParams for {len(queries)} prompts: give one, or one each."
+            )
+        if not all(isinstance(entry, SamplingParams) for entry in listed):
+            raise InputError("sampling_params must be a SamplingParams, or a list of them.")
+        # The copy checks again whatever the caller has assigned since.
+        return [replace(query, params=replace(entry)) for query, entry in zip(queries, listed)]
+
+    def _answer(self, queries: list[Query], progress: bool = False) -> list[Result]:
+        return [Result(run) for run in run_all(self._runtime, queries, progress)]

@@ -1,0 +1,1 @@
+"""Model families on one shared decoder, and the loading of their checkpoints."""

@@ -1,0 +1,89 @@
+"""What a model family supplies. Nothing above this layer asks which family it runs."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from workbench.grounding import Box, Point
+from workbench.media import MediaOptions
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.spec import DecoderSpec
+from workbench.models.template import Turn, encode_chat
+from workbench.models.tokenizer import Tokenizer
+from workbench.models.tower import TowerSpec, VisionTower
+from workbench.prompt import Kind, Visual
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """The tokens that replace one placeholder."""
+
+    token_ids: list[int]
+    feature_offsets: np.ndarray  # which of them take the tower's rows, in order
+    positions: np.ndarray | None = None  # int64 [3, tokens], counted from 0; None runs on like text
+
+
+class Family(ABC):
+    # What stands for a picture or a video in a rendered prompt, and what to write in a raw one.
+    placeholders: ClassVar[Mapping[Kind, str]]
+    raw_placeholders: ClassVar[Mapping[Kind, str]]
+    # Opens a turn, and so shows that a raw prompt is already in the chat format.
+    turn_marker: ClassVar[str] = "<|im_start|>"
+    # Special tokens that belong to the text of an answer.
+    answer_markup: ClassVar[frozenset[str]] = frozenset()
+    # The media settings that have an effect, for each kind.
+    media_settings: ClassVar[Mapping[Kind, frozenset[str]]]
+
+    spec: DecoderSpec
+    tower_spec: TowerSpec
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.load(self.checkpoint)
+
+    @cached_property
+    def stop_token_ids(self) -> frozenset[int]:
+        ids = self.checkpoint.read_json("generation_config.json").get("eos_token_id")
+        if ids is None:
+            ids = self.checkpoint.text_config.get("eos_token_id")
+        ids = [ids] if isinstance(ids, int) else list(ids or ())
+        if (closer := self.tokenizer.template_tokens.get("eos_token")) in self.tokenizer.special_ids:
+            ids.append(self.tokenizer.special_ids[closer])
+        return frozenset(ids)
+
+    def encode_chat(self, turns: Sequence[Turn], **variables: Any) -> list[int]:
+        return encode_chat(
+            turns, self.checkpoint.chat_template, self.tokenizer, self.answer_markup, **variables
+        )
+
+    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
+        """What an answer, with its special tokens, marks in the original pixels of `visual`."""
+        return []
+
+    @abstractmethod
+    def build_tower(self) -> VisionTower:
+        """On the meta device."""
+
+    @abstractmethod
+    def rename(self, stored: str) -> str:
+        """A stored tensor's name in our model, which has `visual.*`, `model.*` and `lm_head.*`."""
+
+    @abstractmethod
+    def fit_image(self, image: Image, options: MediaOptions) -> Visual: ...
+
+    @abstractmethod
+    def fit_video(self, source: Any, options: MediaOptions, max_tokens: int, presized: bool) -> Visual:
+        """Defaults shrink to `max_tokens`. `presized` frames were sampled and resized by the caller."""
+
+    @abstractmethod
+    def expand(self, visual: Visual) -> Expansion: ...

@@ -1,0 +1,129 @@
+"""Idefics3's configs, tiling and prompt layout."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from workbench import media
+from workbench.layers.activation import activation
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.family import Expansion, Family
+from workbench.models.idefics3 import tiles
+from workbench.models.idefics3.vision import Idefics3Tower
+from workbench.models.spec import DecoderSpec
+from workbench.models.template import Part, Turn
+from workbench.models.tower import TowerSpec, VisionTower
+from workbench.prompt import Kind, View, Visual
+
+_FENCE, _OVERVIEW, _PAD = "<fake_token_around_image>", "<global-img>", "<image>"
+# The model has no video input, so each frame costs as much as a picture.
+_DEFAULT_MAX_FRAMES = 16
+_VISION_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+_TOWER_PREFIX = re.compile(
+    r"^model\.(vision_model\.(embeddings\.|encoder\.)?|connector\.modality_projection\.)"
+)
+
+
+class Idefics3(Family):
+    placeholders: ClassVar[Mapping[Kind, str]] = {"image": _PAD, "video": _PAD}
+    raw_placeholders = placeholders
+    media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
+        "image": frozenset({"min_pixels", "max_pixels", "do_image_splitting", "detail"}),
+        "video": frozenset(
+            {"fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "backend"}
+        ),
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        config, processor = checkpoint.config, checkpoint.image_config
+        self.spec = DecoderSpec.from_config(checkpoint.text_config)
+        self._vision = vision = _VISION_DEFAULTS | config["vision_config"]
+        self.tower_spec = TowerSpec(
+            depth=vision["num_hidden_layers"],
+            width=vision["hidden_size"],
+            mlp_width=vision["intermediate_size"],
+            heads=vision["num_attention_heads"],
+            patch=vision["patch_size"],
+            merge=config["scale_factor"],
+            frames=1,
+            mean=tuple(processor["image_mean"]),
+            std=tuple(processor["image_std"]),
+        )
+        self._tile = vision["image_size"]
+        self._cells = self._tile // (self.tower_spec.patch * self.tower_spec.merge)
+        self._edge = processor["size"]["longest_edge"]
+        self._splits = processor.get("do_image_splitting", True)
+
+    def build_tower(self) -> VisionTower:
+        act, eps = activation(self._vision["hidden_act"]), self._vision["layer_norm_eps"]
+        return Idefics3Tower(self.tower_spec, self._tile, self.spec.width, act, eps)
+
+    def rename(self, stored: str) -> str:
+        return _TOWER_PREFIX.sub("visual.", stored).replace("model.text_model.", "model.")
+
+    def encode_chat(self, turns: Sequence[Turn], **variables: Any) -> list[int]:
+        def as_picture(part: Part) -> Part:
+            return Part("image") if part.kind == "video" else part
+
+        return super().encode_chat(
+            [Turn(t.role, tuple(map(as_picture, t.parts))) for t in turns], **variables
+        )
+
+    def fit_image(self, image: Image, options: media.MediaOptions) -> Visual:
+        splits = self._splits if options.do_image_splitting is None else options.do_image_splitting
+        splits = splits and options.detail != "low"
+        edge = tiles.choose_edge(image.size, self._tile, self._edge, options) if splits else self._tile
+        width, height = image.size
+        rects: list[tuple[float, float, float, float]] = []
+        if edge > self._tile:
+            pixels, rows, cols = tiles.tiled_picture(image, edge, self._tile)
+            xs, ys = np.linspace(0, width, cols + 1).tolist(), np.linspace(0, height, rows + 1).tolist()
+            rects = [(xs[c], ys[r], xs[c + 1], ys[r + 1]) for r in range(rows) for c in range(cols)]
+        else:
+            pixels = tiles.whole_picture(image, self._edge, self._tile)
+        views = tuple(View(1, self._cells, self._cells, rect) for rect in [*rects, (0, 0, width, height)])
+        settings = {"do_image_splitting": bool(rects), "tiles": len(views), "resampler": tiles.resampler()}
+        return Visual("image", pixels, views, image.size, settings, image)
+
+    def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
+        tile = self._tile
+        options = replace(options, resized_height=tile, resized_width=tile)
+        if options.nframes is None and options.max_frames is None and not presized:
+            most = max_tokens // (self._cells**2 + 3)
+            most = most if options.fps or options.min_frames else min(most, _DEFAULT_MAX_FRAMES)
+            options = replace(options, max_frames=max(most, 2))
+        budget = media.Budget(tile // self._cells, tile**2, tile**2)
+        fitted = media.fit_video(source, options, budget, max_tokens=max_tokens, presized=presized)
+        view = View(len(fitted.pixels), self._cells, self._cells, (0, 0, *fitted.extent))
+        times = None if fitted.timestamps is None else tuple(map(float, fitted.timestamps))
+        return Visual(
+            "video", fitted.pixels, (view,), fitted.source_size, fitted.settings, None, times, fitted.fps
+        )
+
+    def expand(self, visual: Visual) -> Expansion:
+        *tile_views, overview = visual.views
+        pads = _PAD * self._cells**2
+        markup = ""
+        if tile_views:
+            rows, cols = visual.tiling
+            for row in range(rows):
+                markup += (
+                    "".join(f"{_FENCE}<row_{row + 1}_col_{col + 1}>{pads}" for col in range(cols)) + "\n"
+                )
+            markup += "\n"
+        token_ids = self.tokenizer.encode(markup + f"{_FENCE}{_OVERVIEW}{pads}{_FENCE}" * overview.frames)
+        return Expansion(token_ids, np.flatnonzero(np.array(token_ids) == self.tokenizer.special_ids[_PAD]))

@@ -1,0 +1,1 @@
+"""Qwen2-VL: native-resolution pictures and video, M-RoPE, and boxes in thousandths."""

@@ -1,0 +1,106 @@
+"""Qwen2-VL's configs, media sizes, positions and boxes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from workbench import media
+from workbench.grounding import Box, Point, parse_tagged
+from workbench.layers.activation import activation
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.family import Expansion, Family
+from workbench.models.qwen2_vl.vision import Qwen2VLTower
+from workbench.models.spec import DecoderSpec
+from workbench.models.tower import TowerSpec, VisionTower
+from workbench.prompt import Kind, View, Visual
+
+# Quantised releases leave these out.
+_VISION_DEFAULTS = {
+    "depth": 32,
+    "embed_dim": 1280,
+    "mlp_ratio": 4,
+    "num_heads": 16,
+    "patch_size": 14,
+    "spatial_merge_size": 2,
+    "temporal_patch_size": 2,
+    "hidden_act": "quick_gelu",
+}
+
+
+class Qwen2VL(Family):
+    placeholders: ClassVar[Mapping[Kind, str]] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
+    raw_placeholders: ClassVar[Mapping[Kind, str]] = {
+        kind: f"<|vision_start|>{pad}<|vision_end|>" for kind, pad in placeholders.items()
+    }
+    answer_markup = frozenset(
+        f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")
+    )
+    media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
+        "image": frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width", "detail"}),
+        "video": frozenset(field.name for field in fields(media.MediaOptions)) - {"do_image_splitting"},
+    }
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.spec = DecoderSpec.from_config(checkpoint.text_config, qkv_bias=True)
+        self._vision = vision = _VISION_DEFAULTS | checkpoint.config["vision_config"]
+        self.tower_spec = TowerSpec(
+            depth=vision["depth"],
+            width=vision["embed_dim"],
+            mlp_width=int(vision["embed_dim"] * vision["mlp_ratio"]),
+            heads=vision["num_heads"],
+            patch=vision["patch_size"],
+            merge=vision["spatial_merge_size"],
+            frames=vision["temporal_patch_size"],
+            mean=tuple(checkpoint.image_config["image_mean"]),
+            std=tuple(checkpoint.image_config["image_std"]),
+        )
+        self.budget = read_budget(checkpoint.image_config, self.tower_spec.patch * self.tower_spec.merge)
+
+    def build_tower(self) -> VisionTower:
+        theta = self._vision.get("rope_parameters", {}).get("rope_theta", 1e4)
+        return Qwen2VLTower(self.tower_spec, self.spec.width, activation(self._vision["hidden_act"]), theta)
+
+    def rename(self, stored: str) -> str:
+        return stored.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+
+    def fit_image(self, image: Image, options: media.MediaOptions) -> Visual:
+        return self._visual("image", media.fit_image(image, options, self.budget), image)
+
+    def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
+        fitted = media.fit_video(source, options, self.budget, max_tokens=max_tokens, presized=presized)
+        return self._visual("video", fitted, None)
+
+    def expand(self, visual: Visual) -> Expansion:
+        [view] = visual.views
+        pad = self.tokenizer.special_ids[self.placeholders[visual.kind]]
+        positions = np.indices((view.frames, view.rows, view.cols)).reshape(3, -1)
+        return Expansion([pad] * view.num_tokens, np.arange(view.num_tokens), positions)
+
+    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
+        width, height = visual.extent
+        return parse_tagged(answer, (width / 1000, height / 1000), visual.source_size)
+
+    def _visual(self, kind: Kind, fitted: media.Fitted, original: Image | None) -> Visual:
+        frames, height, width, _ = fitted.pixels.shape
+        steps, cell = -(-frames // self.tower_spec.frames), self.budget.factor
+        view = View(steps, height // cell, width // cell, (0, 0, *fitted.extent))
+        times = None if fitted.timestamps is None else tuple(map(float, fitted.timestamps))
+        return Visual(
+            kind, fitted.pixels, (view,), fitted.source_size, fitted.settings, original, times, fitted.fps
+        )
+
+
+def read_budget(config: Mapping[str, Any], factor: int) -> media.Budget:
+    """The pixel limits have three spellings. The "edges" are areas too."""
+    size = config.get("size") or {}
+    return media.Budget(
+        factor,
+        config.get("min_pixels") or size.get("min_pixels") or size["shortest_edge"],
+        config.get("max_pixels") or size.get("max_pixels") or size["longest_edge"],
+    )

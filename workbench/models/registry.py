@@ -1,0 +1,26 @@
+"""Which family serves a checkpoint."""
+
+from workbench.errors import InputError
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.family import Family
+from workbench.models.idefics3.family import Idefics3
+from workbench.models.qwen2_vl.family import Qwen2VL
+
+FAMILIES: dict[str, type[Family]] = {
+    "qwen2_vl": Qwen2VL,
+    "idefics3": Idefics3,
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    model_type = checkpoint.config.get("model_type")
+    if model_type not in FAMILIES:
+        architecture = ", ".join(checkpoint.config.get("architectures") or ["unnamed"])
+        raise InputError(
+            f"{checkpoint.name!r} has model_type {model_type!r} ({architecture}), which is not supported. "
+            f"Supported: {', '.join(FAMILIES)}."
+        )
+    try:
+        return FAMILIES[model_type](checkpoint)
+    except KeyError as error:
+        raise InputError(f"The config files of {checkpoint.name!r} lack the key {error}: add it.") from error

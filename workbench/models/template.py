@@ -1,0 +1,80 @@
+"""Render a conversation with a checkpoint's chat template, so that users' text stays text."""
+
+from __future__ import annotations
+
+import secrets
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+from workbench.errors import InputError
+from workbench.models.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Part:
+    """Text; markup, whose special tokens count; or the place of a picture or video."""
+
+    kind: Literal["text", "markup", "image", "video"]
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Turn:
+    role: str
+    parts: tuple[Part, ...]
+
+
+def encode_chat(
+    turns: Sequence[Turn],
+    template: str,
+    tokenizer: Tokenizer,
+    answer_markup: Collection[str],
+    **variables: Any,
+) -> list[int]:
+    """Token ids with one placeholder per picture or video.
+
+    `answer_markup` names the special tokens that the model writes in answers, such as box markers. They
+    stay tokens in assistant turns, so that an earlier answer goes back in as it came out.
+    """
+    from jinja2 import TemplateError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    # Put inside a special token's spelling, this hides it from the tokenizer, which then erases it.
+    wedge = secrets.token_hex(16)
+
+    def shield(text: str, role: str) -> str:
+        def split(match: Any) -> str:
+            name = match[0]
+            if name in answer_markup:
+                if role == "assistant":
+                    return name
+                warnings.warn(
+                    f"{name} in a {role} message is plain text. For the special token, "
+                    'send a part {"type": "markup", "text": ...}.',
+                    stacklevel=2,
+                )
+            return name[0] + wedge + name[1:]
+
+        return tokenizer.special_pattern.sub(split, text)
+
+    def content(turn: Turn) -> str | list[dict[str, str]]:
+        parts = []
+        for kind, run in groupby(turn.parts, key=lambda part: part.kind):
+            if kind in ("image", "video"):
+                parts += [{"type": kind} for _ in run]
+            else:
+                text = "".join(part.text for part in run)
+                parts.append({"type": "text", "text": shield(text, turn.role) if kind == "text" else text})
+        return parts or [{"type": "text", "text": ""}]
+
+    messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
+    try:
+        [rendered], _ = render_jinja_template(
+            [messages], chat_template=template, **tokenizer.template_tokens, **variables
+        )
+    except (TemplateError, ValueError) as error:
+        raise InputError(f"The chat template refused these messages: {error}") from error
+    return tokenizer.encode(rendered, erase=wedge)

@@ -1,0 +1,141 @@
+"""What a request returns."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from markupsafe import Markup
+from PIL import Image
+
+from workbench.checks import check_int
+from workbench.errors import InputError
+from workbench.grounding import Box, Point
+from workbench.inspect.attention import Attention, Selection, attention
+from workbench.inspect.layout import backdrops
+from workbench.outputs import CompletionOutput, Logprob, logprob_table
+from workbench.runtime.answer import Spelling, regions_of
+from workbench.runtime.run import Run
+from workbench.runtime.streaming import Streamer
+from workbench.viz import draw_boxes, html
+
+
+class Result:
+    """An answer, with vLLM's fields and the means to look inside it. With n > 1, shortcuts use the first."""
+
+    finished = True
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    @property
+    def request_id(self) -> str:
+        return self._run.id
+
+    @cached_property
+    def prompt(self) -> str:
+        """The prompt as the model read it, with placeholders expanded."""
+        return self._run.runtime.tokenizer.decode(self._run.prompt.token_ids)
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        return list(self._run.prompt.token_ids)
+
+    @cached_property
+    def prompt_logprobs(self) -> list[dict[int, Logprob] | None] | None:
+        if self._run.params.prompt_logprobs is None:
+            return None
+        tokenizer = self._run.runtime.tokenizer
+        return [None, *(logprob_table(token, tokenizer) for token in self._run.completions[0].scores)]
+
+    @cached_property
+    def outputs(self) -> list[CompletionOutput]:
+        tokenizer, with_logprobs = self._run.runtime.tokenizer, self._run.params.logprobs is not None
+        samples = enumerate(self._run.completions)
+        return [CompletionOutput.of(index, done, tokenizer, with_logprobs) for index, done in samples]
+
+    @property
+    def num_cached_tokens(self) -> int:
+        """How many prompt tokens the prefix cache supplied."""
+        return self._run.completions[0].num_cached_tokens
+
+    @property
+    def text(self) -> str:
+        return self._run.completions[0].text
+
+    @property
+    def tokens(self) -> list[str]:
+        """The text of each answer token, special ones included."""
+        return Spelling(self._run.runtime.tokenizer, self._run.answer_ids).pieces
+
+    @cached_property
+    def boxes(self) -> list[Box]:
+        """In pixels of the upright original. With several pictures, of the last."""
+        return [region for region in regions_of(self._run) if isinstance(region, Box)]
+
+    @cached_property
+    def points(self) -> list[Point]:
+        return [region for region in regions_of(self._run) if isinstance(region, Point)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The model, sampling and media settings that took effect."""
+        return self._run.settings
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """Seconds per stage, and their total. In a batch, a stage's time is shared with the neighbours."""
+        stages = {"prepare": self._run.prepare_seconds, **self._run.completions[0].timings}
+        return stages | {"total": sum(stages.values())}
+
+    def draw(self, media: int = -1) -> Image.Image:
+        """The boxes and points on the original picture, or on a video's first frame.
+
+        An answer does not say which picture it means. `media` picks one other than the last.
+        """
+        spans = self._run.prompt.spans
+        if not spans:
+            raise InputError("The prompt has no picture to draw on.")
+        visual = spans[check_int("media", media, -len(spans), len(spans) - 1)].visual
+        regions = regions_of(self._run, media)
+        boxes, points = ([r for r in regions if isinstance(r, kind)] for kind in (Box, Point))
+        return draw_boxes(backdrops(visual)[0].resize(visual.source_size), boxes, points)
+
+    def attention(
+        self,
+        token: str | int | slice | None = None,
+        layers: Selection = None,
+        heads: Selection = None,
+        *,
+        method: str = "raw",
+    ) -> Attention:
+        """Where the model looked to write a word of the answer, a token, a slice of tokens, or all of it."""
+        return attention(self._run, token, layers, heads, method)
+
+    def __repr__(self) -> str:
+        return f"Result(text={self.text!r}, finish_reason={self._run.completions[0].finish_reason!r})"
+
+    def _repr_html_(self) -> str:
+        return html.fragment(self._card())
+
+    def _card(self, *figures: Markup) -> Markup:
+        run = self._run
+        pictures = [backdrops(span.visual)[0] for span in run.prompt.spans[-4:-1]]
+        pictures += [self.draw()] if run.prompt.spans else []
+        facts = {
+            "Prompt": f"{len(run.prompt):,} tokens",
+            "Answer": f"{len(run.answer_ids):,} tokens",
+            "Finished": run.completions[0].finish_reason,
+            "Time": f"{self.timings['total']:.2f} s",
+        }
+        shown = [*(html.figure(picture, max_side=640) for picture in pictures), *figures]
+        return html.card(run.runtime.family.checkpoint.name, run.query.question, self.text, shown, facts)
+
+
+class Stream(Streamer):
+    """Yields an answer's text piece by piece. `close()` stops it early."""
+
+    @cached_property
+    def result(self) -> Result:
+        """Waits for the end of the answer."""
+        return Result(self._finished())

@@ -1,0 +1,1 @@
+"""A loaded model, and the way from what a caller asked to what the engine runs."""

@@ -1,0 +1,82 @@
+"""Read a run's answer: its tokens as text, the tokens of a word, and its boxes."""
+
+from __future__ import annotations
+
+import codecs
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from workbench.checks import check_int
+from workbench.errors import InputError
+from workbench.grounding import Box, Point
+from workbench.models.tokenizer import Tokenizer
+from workbench.runtime.run import Run
+
+
+class Spelling:
+    """Tokens laid against their text, special tokens included."""
+
+    def __init__(self, tokenizer: Tokenizer, token_ids: Sequence[int]) -> None:
+        data = [tokenizer.token_bytes(token) for token in token_ids]
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # A character that spans tokens is spelt by its last, but all of them count as its tokens.
+        self.pieces: list[str] = []
+        unfinished = []
+        for index, part in enumerate(data):
+            self.pieces.append(decoder.decode(part, final=index == len(data) - 1))
+            unfinished.append(bool(decoder.getstate()[0]))
+        self.text = "".join(self.pieces)
+        ends = list(accumulate(map(len, self.pieces)))
+        self._starts = [0, *ends[:-1]]
+        self._ends = [end + more for end, more in zip(ends, unfinished)]
+
+    def tokens_of(self, start: int, stop: int) -> range:
+        """The tokens that overlap those characters."""
+        return range(bisect_right(self._ends, start), min(bisect_left(self._starts, stop), len(self.pieces)))
+
+    def select(self, which: str | int | slice | None, what: str = "answer") -> Sequence[int]:
+        """The tokens of a word's first occurrence, one token, a slice of them, or all."""
+        count = len(self.pieces)
+        if isinstance(which, str):
+            chosen: Sequence[int] = self._find(which, what)
+        elif which is None or isinstance(which, slice):
+            chosen = sorted(range(count)[which or slice(None)])
+        else:
+            chosen = [check_int(f"{what} token index", which, -count, count - 1) % count]
+        if not chosen:
+            raise InputError(f"{which!r} selects none of the {what}'s {count} tokens: widen it.")
+        return chosen
+
+    def _find(self, word: str, what: str) -> range:
+        # A whole word before part of one, and the exact case before another. Markup is the last resort.
+        plain = re.sub(r"<\|\w+\|>|<\w+_\w+>", lambda match: "\0" * len(match[0]), self.text)
+        escaped = re.escape(word)
+        for text in plain, self.text:
+            for pattern in (
+                rf"(?<!\w){escaped}(?!\w)",
+                rf"(?i)(?<!\w){escaped}(?!\w)",
+                escaped,
+                f"(?i){escaped}",
+            ):
+                if match := re.search(pattern, text):
+                    return self.tokens_of(*match.span())
+        shown = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+        raise InputError(f"{word!r} is not in the {what} {shown!r}: give one of its words, or a token index.")
+
+
+def regions_of(run: Run, media: int = -1, sample: int = 0) -> list[Box | Point]:
+    """The boxes and points of an answer, in the original pixels of one visual."""
+    spans, tokens = run.prompt.spans, run.completions[sample].tokens
+    if not spans:
+        return []
+    media = check_int("media", media, -len(spans), len(spans) - 1) % len(spans)
+    spelling = Spelling(run.runtime.tokenizer, [token.token_id for token in tokens])
+
+    def logprob(span: tuple[int, int] | None) -> float | None:
+        return None if span is None else sum(tokens[index].logprob for index in spelling.tokens_of(*span))
+
+    found = run.runtime.family.parse_boxes(spelling.text, spans[media].visual)
+    return [replace(region, media=media, logprob=logprob(region.span)) for region in found]

@@ -1,0 +1,137 @@
+"""Load a checkpoint onto a device, and start its engine."""
+
+from __future__ import annotations
+
+import gc
+import os
+import random
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from workbench.checks import check_int, check_names
+from workbench.engine.config import Capacity, EngineConfig, free_memory
+from workbench.engine.loop import Engine
+from workbench.engine.runner import Runner
+from workbench.errors import InputError
+from workbench.media import MediaOptions
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.loader import load_model, parse_dtype
+from workbench.models.registry import family_of
+from workbench.params import SamplingParams
+from workbench.runtime.prompting import PromptBuilder
+from workbench_kernels import KERNEL_SETS, select_ops
+
+
+class Runtime:
+    """One loaded model. Results keep it alive, so that they can replay what they need."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        config: EngineConfig,
+        *,
+        dtype: str | torch.dtype,
+        device: str | torch.device,
+        revision: str | None,
+        seed: int | None,
+        kernels: str,
+        limit_mm_per_prompt: Mapping[str, int] | None,
+        mm_processor_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self.config = config
+        self.device = _choose_device(device)
+        wanted_dtype = parse_dtype(dtype)
+        check_names("kernel set", [kernels], KERNEL_SETS)
+        limits = _read_limits(limit_mm_per_prompt)
+        defaults = MediaOptions.parse(mm_processor_kwargs)
+        # The source of seeds for requests that bring none.
+        self.seeds = random.Random(None if seed is None else check_int("seed", seed))
+
+        self.family = family = family_of(Checkpoint.find(model, revision))
+        self.tokenizer = family.tokenizer
+        spec = family.spec
+        config.context(spec)
+        for name in defaults.given().keys() - set().union(*family.media_settings.values()):
+            raise InputError(
+                f"{name} has no effect in {type(family).__name__}: remove it from mm_processor_kwargs."
+            )
+
+        loaded, self.precision = load_model(family, wanted_dtype, self.device)
+        self.weight_bytes = sum(parameter.nbytes for parameter in loaded.parameters())
+        compute = self.precision.compute
+        try:
+            self.ops = select_ops(
+                self.device,
+                compute,
+                kernels,
+                heads=spec.heads,
+                kv_heads=spec.kv_heads,
+                head_dim=spec.head_dim,
+            )
+        except ValueError as error:
+            raise InputError(str(error)) from error
+        free, total = free_memory(self.device)
+        room = min(free, int(total * config.gpu_memory_utilization) - self.weight_bytes)
+        self.capacity = Capacity.plan(config, spec, compute, room)
+        self.prompts = PromptBuilder(family, self.capacity.context, defaults, limits)
+        runner = Runner(loaded, self.ops, compute, self.device, self.capacity.encoder_cache_bytes)
+        self.engine = Engine(runner, self.tokenizer, config, self.capacity)
+        self._stop_engine = weakref.finalize(self, self.engine.close)
+
+    def describe(self) -> dict[str, Any]:
+        """What an answer depends on, apart from the request."""
+        return {
+            "model": self.family.checkpoint.name,
+            "revision": self.family.checkpoint.revision,
+            "device": str(self.device),
+            "dtype": str(self.precision.compute).removeprefix("torch."),
+            "weights": str(self.precision.weights).removeprefix("torch."),
+            "kernels": "+".join(sorted({choice.backend for choice in self.ops.choices.values()})),
+            "max_model_len": self.capacity.context,
+        }
+
+    def default_params(self) -> SamplingParams:
+        """The checkpoint's generation config, read as transformers reads it."""
+        config = self.family.checkpoint.read_json("generation_config.json")
+        names = ["repetition_penalty"]
+        settings: dict[str, Any] = {"temperature": 0, "max_tokens": config.get("max_new_tokens")}
+        if config.get("do_sample"):
+            names += ["temperature", "top_p", "top_k", "min_p"]
+            settings |= {"temperature": 1.0, "top_k": 50}
+        return SamplingParams(
+            **settings | {name: config[name] for name in names if config.get(name) is not None}
+        )
+
+    def close(self) -> None:
+        self._stop_engine()
+        gc.collect()
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _choose_device(wanted: str | torch.device | None) -> torch.device:
+    if wanted in (None, "auto"):
+        wanted = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(wanted)
+    except (RuntimeError, TypeError):
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise InputError(f"device={wanted!r} is not supported: use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device={wanted!r}, but torch sees {torch.cuda.device_count()} CUDA cards: use 'cpu'."
+        )
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def _read_limits(limits: Mapping[str, int] | None) -> dict[str, int]:
+    if not isinstance(limits, Mapping | None):
+        raise InputError(f"limit_mm_per_prompt={limits!r}: give a dict, as in {{'image': 4}}.")
+    check_names("limit_mm_per_prompt key", limits or {}, ("image", "video"))
+    return {kind: check_int(f"limit_mm_per_prompt[{kind!r}]", n, 0) for kind, n in (limits or {}).items()}

@@ -1,0 +1,217 @@
+"""Turn a query into the immutable prompt that the engine runs. This happens on the caller's thread."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.media import MediaOptions
+from workbench.models.family import Expansion, Family
+from workbench.models.template import Part, Turn
+from workbench.prompt import Kind, Prompt, Span, Visual
+from workbench.runtime.query import Chat, Query
+
+DEFAULT_MEDIA_LIMIT = 4096  # of each kind in one prompt
+# A video's default size leaves this much of the context for the answer.
+_ANSWER_ROOM = 512
+
+
+@dataclass(frozen=True)
+class PromptBuilder:
+    family: Family
+    context: int
+    defaults: MediaOptions
+    limits: Mapping[str, int]  # limit_mm_per_prompt
+
+    def build(self, query: Query) -> Prompt:
+        kinds = [item.source.kind for item in query.media]
+        self._check_counts(kinds)
+        self._check_settings(query, kinds)
+        ids = self._tokenize(query, kinds)
+        places = self._find_placeholders(ids, kinds)
+        if places is None and isinstance(query.body, Chat | str):
+            raise self._mismatch(ids, kinds)
+        visuals, expansions = self._fit(query, 0 if places is None else len(ids))
+        places = places if places is not None else _find_expanded(ids, expansions)
+        if places is None:
+            raise self._mismatch(ids, kinds)
+        prompt = _assemble(ids, places, visuals, expansions)
+        if len(prompt) >= self.context:
+            costs = [len(expansion.token_ids) for expansion in expansions]
+            raise self._too_long(len(prompt) - sum(costs), kinds, costs)
+        return prompt
+
+    def _check_counts(self, kinds: Sequence[Kind]) -> None:
+        for kind, count in Counter(kinds).items():
+            if count > (limit := self.limits.get(kind, DEFAULT_MEDIA_LIMIT)):
+                raise InputError(
+                    f"The prompt has {_counted(count, kind)} but the limit is {limit}: "
+                    f"send fewer, or load with limit_mm_per_prompt={{{kind!r}: {count}}}."
+                )
+
+    def _check_settings(self, query: Query, kinds: Sequence[Kind]) -> None:
+        effective = self.family.media_settings
+        unused = query.options.given().keys() - set().union(*(effective[kind] for kind in kinds))
+        for item in query.media:
+            unused |= item.options.given().keys() - effective[item.source.kind]
+        if unused:
+            what = " and ".join(sorted({f"{kind}s" for kind in kinds})) or "a prompt without media"
+            name = type(self.family).__name__
+            warnings.warn(f"{', '.join(sorted(unused))}: no effect on {what} in {name}.", stacklevel=2)
+
+    def _tokenize(self, query: Query, kinds: Sequence[Kind]) -> list[int]:
+        family, body = self.family, query.body
+        if isinstance(body, Chat):
+            texts = [part.text for turn in body.turns for part in turn.parts]
+            self._check_characters(sum(map(len, texts)))
+            return family.encode_chat(body.turns, **body.variables)
+        if isinstance(body, str):
+            self._check_characters(len(body))
+            markup = (family.turn_marker, *family.placeholders.values())
+            if kinds and not any(marker in body for marker in markup):
+                warnings.warn(
+                    "The prompt has media but no placeholder, so it was put into the chat template. "
+                    f"Use chat(), or write {family.raw_placeholders[kinds[0]]} where the {kinds[0]} goes.",
+                    stacklevel=2,
+                )
+                turn = Turn("user", (*map(Part, kinds), Part("text", body)))
+                return family.encode_chat([turn], add_generation_prompt=True)
+        ids = family.tokenizer.encode(body) if isinstance(body, str) else list(body)
+        if not ids:
+            raise InputError("The prompt is empty: give some text.")
+        if max(ids) >= family.spec.vocab_size:
+            raise InputError(
+                f"Token id {max(ids)} is outside the vocabulary: ids are below {family.spec.vocab_size}."
+            )
+        return ids
+
+    def _check_characters(self, count: int) -> None:
+        """Refuse a hopeless text before tokenising it. No vocabulary here has a longer token."""
+        if count > 128 * self.context:
+            raise InputError(
+                f"{count:,} characters cannot fit max_model_len={self.context}: shorten the prompt."
+            )
+
+    def _placeholders_in(self, ids: list[int]) -> Iterator[tuple[slice, list[Kind]]]:
+        """Each placeholder, with the kinds that it can stand for."""
+        spellings: dict[tuple[int, ...], list[Kind]] = {}
+        for kind, markup in self.family.placeholders.items():
+            spellings.setdefault(tuple(self.family.tokenizer.encode(markup)), []).append(kind)
+        openers = {spelling[0] for spelling in spellings}
+        for start in (index for index, token in enumerate(ids) if token in openers):
+            for spelling, kinds in spellings.items():
+                if tuple(ids[start : start + len(spelling)]) == spelling:
+                    yield slice(start, start + len(spelling)), kinds
+
+    def _find_placeholders(self, ids: list[int], kinds: Sequence[Kind]) -> dict[int, slice] | None:
+        """Each item's place, in the prompt's order, or None if items and placeholders do not pair up."""
+        places, unplaced = {}, list(range(len(kinds)))
+        for place, allowed in self._placeholders_in(ids):
+            item = next((index for index in unplaced if kinds[index] in allowed), None)
+            if item is None:
+                return None
+            unplaced.remove(item)
+            places[item] = place
+        return None if unplaced else places
+
+    def _mismatch(self, ids: list[int], kinds: Sequence[Kind]) -> InputError:
+        found = Counter(kind for _, allowed in self._placeholders_in(ids) for kind in allowed)
+        wrong = [kind for kind in (*kinds, *self.family.placeholders) if found[kind] != kinds.count(kind)]
+        kind = wrong[0] if wrong else kinds[0]
+        return InputError(
+            f"The prompt has {_counted(found[kind], f'{kind} placeholder')} but "
+            f"{_counted(kinds.count(kind), kind)}: write {self.family.raw_placeholders[kind]} once per {kind}."
+        )
+
+    def _fit(self, query: Query, text_tokens: int) -> tuple[list[Visual], list[Expansion]]:
+        """Pictures first, so that the videos can share what is left of the context."""
+        items, shared = query.media, query.options.over(self.defaults)
+        visuals: dict[int, Visual] = {}
+        expansions: dict[int, Expansion] = {}
+        used = text_tokens - len(items)
+        for index in sorted(range(len(items)), key=lambda index: items[index].source.kind):
+            if used >= self.context:
+                done = sorted(expansions)
+                costs = [len(expansions[i].token_ids) for i in done]
+                raise self._too_long(
+                    used - sum(costs), [items[i].source.kind for i in done], costs, len(items)
+                )
+            source = items[index].source
+            room = self._video_room(self.context - used, len(items) - len(visuals), source.presized)
+            merged = items[index].options.over(shared).given()
+            effective = merged.keys() & self.family.media_settings[source.kind]
+            visuals[index] = source.fit(
+                self.family, MediaOptions(**{name: merged[name] for name in effective}), room
+            )
+            expansions[index] = self.family.expand(visuals[index])
+            used += len(expansions[index].token_ids)
+        return [visuals[i] for i in range(len(items))], [expansions[i] for i in range(len(items))]
+
+    def _video_room(self, left: int, videos: int, presized: bool) -> int:
+        if presized:
+            return left
+        room = (left - min(_ANSWER_ROOM, self.context // 8)) // videos
+        # In whole hundreds where it can be, so that rewording a question seldom resizes its video.
+        return room - room % 100 if room > 1000 else room
+
+    def _too_long(self, text: int, kinds: Sequence[Kind], costs: Sequence[int], items: int = 0) -> InputError:
+        listed = [f"{kind} {number}: {cost:,}" for number, (kind, cost) in enumerate(zip(kinds, costs), 1)]
+        rest = max(items, len(listed)) - min(len(listed), 8)
+        parts = ", ".join([f"text: {text:,}", *listed[:8], *([f"and {rest} more items"] if rest else [])])
+        remedy = "Lower max_pixels, fps or nframes" if sum(costs) > text else "Shorten the text"
+        if self.context < self.family.spec.context:
+            remedy += f", or raise max_model_len (up to {self.family.spec.context})"
+        return InputError(
+            f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts}), which leaves no "
+            f"room for an answer within max_model_len={self.context}. {remedy}."
+        )
+
+
+def _find_expanded(ids: list[int], expansions: Sequence[Expansion]) -> dict[int, slice] | None:
+    """The places of items whose placeholders are expanded already, as in a result's prompt_token_ids."""
+    places, unplaced, start = {}, list(range(len(expansions))), 0
+    pads = {expansion.token_ids[expansion.feature_offsets[0]] for expansion in expansions}
+    while start < len(ids):
+        for item in unplaced:
+            wanted = expansions[item].token_ids
+            if ids[start] == wanted[0] and ids[start : start + len(wanted)] == wanted:
+                places[item] = slice(start, start := start + len(wanted))
+                unplaced.remove(item)
+                break
+        else:
+            if ids[start] in pads:
+                return None
+            start += 1
+    return None if unplaced or not places else places
+
+
+def _assemble(
+    ids: list[int], places: Mapping[int, slice], visuals: Sequence[Visual], expansions: Sequence[Expansion]
+) -> Prompt:
+    token_ids: list[int] = []
+    positions, spans, free, cursor = [], [], 0, 0
+
+    def append(tokens: list[int], relative: np.ndarray | None = None) -> None:
+        nonlocal free
+        relative = np.arange(len(tokens))[None].repeat(3, 0) if relative is None else relative
+        token_ids.extend(tokens)
+        positions.append(relative + free)
+        # Past the furthest of all three axes: in a long video, that is time.
+        free += int(relative.max(initial=-1)) + 1
+
+    for item, place in places.items():
+        append(ids[cursor : place.start])
+        spans.append(Span(visuals[item], expansions[item].feature_offsets + len(token_ids)))
+        append(expansions[item].token_ids, expansions[item].positions)
+        cursor = place.stop
+    append(ids[cursor:])
+    return Prompt(tuple(token_ids), np.concatenate(positions, axis=1), free, tuple(spans))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

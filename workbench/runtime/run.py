@@ -1,0 +1,161 @@
+"""One query on one model: prepared, then answered, and replayable for as long as the model is open."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict, dataclass, replace
+from time import perf_counter
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from workbench.engine.request import Completion, Request, Update
+from workbench.errors import InputError
+from workbench.params import SamplingParams
+from workbench.prompt import Prompt
+from workbench.runtime.core import Runtime
+from workbench.runtime.query import Query
+from workbench.taps import Capture, Tap
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Run:
+    runtime: Runtime
+    query: Query
+    prompt: Prompt
+    params: SamplingParams  # as they take effect: with a seed, and a max_tokens that fits
+    taps: tuple[Tap, ...]
+    id: str
+    prepare_seconds: float
+    completions: tuple[Completion, ...] = ()  # one per sample, once answered
+
+    @classmethod
+    def prepare(cls, runtime: Runtime, query: Query, seed: int | None = None) -> Run:
+        """Validate, load and resize, on this thread. `seed` serves if the query has none."""
+        began = perf_counter()
+        _check_token_settings(query.params, runtime.family.spec.vocab_size)
+        prompt = runtime.prompts.build(query)
+        room, params = runtime.capacity.context - len(prompt), query.params
+        if params.min_tokens > room:
+            raise InputError(f"min_tokens={params.min_tokens}, but max_model_len leaves {room}: lower it.")
+        if params.seed is None:
+            params = replace(params, seed=runtime.seeds.getrandbits(31) if seed is None else seed)
+        params = replace(params, max_tokens=min(params.max_tokens or room, room))
+        taps = tuple(tap for make in query.taps for tap in make(runtime.family, prompt))
+        return cls(runtime, query, prompt, params, taps, secrets.token_hex(8), perf_counter() - began)
+
+    def requests(self, on_update: Callable[[Update], object] | None = None) -> list[Request]:
+        """One per sample, for `runtime.engine.submit`."""
+        params = self.params
+        stops = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            stops |= self.runtime.family.stop_token_ids
+        return [
+            Request(
+                self.prompt,
+                params,
+                max_tokens=params.max_tokens or 0,
+                stop_token_ids=stops,
+                seed=params.seed or 0,
+                sample=sample,
+                taps=self.taps,
+                score_from=1 if sample == 0 and params.prompt_logprobs is not None else None,
+                on_update=on_update,
+            )
+            for sample in range(params.n)
+        ]
+
+    def answered(self, completions: Sequence[Completion]) -> Run:
+        return replace(self, completions=tuple(completions))
+
+    @property
+    def answer_ids(self) -> list[int]:
+        """Of the first sample, which is the one that inspection looks at."""
+        return self.completions[0].token_ids
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What took effect. The first visual's settings are repeated at the top level."""
+        media = [
+            {
+                "kind": span.visual.kind,
+                "source_size": span.visual.source_size,
+                "size": span.visual.pixels.shape[2:0:-1],
+                "tokens": span.visual.num_tokens,
+                **span.visual.settings,
+            }
+            for span in self.prompt.spans
+        ]
+        sampling = asdict(self.params)
+        if self.params.temperature == 0:
+            sampling["seed"] = self.query.params.seed  # a drawn one had no effect
+        first = self.prompt.spans[0].visual.settings if media else {}
+        return {**self.runtime.describe(), **sampling, **first, "media": media}
+
+    def replay(
+        self,
+        captures: Sequence[Capture] = (),
+        *,
+        answer: Sequence[int] | None = None,
+        read_until: int | None = None,
+        score_from: int | None = None,
+        top: int = 0,
+    ) -> Request:
+        """A request that reads the prompt and the answer (or another) again, under the same edits.
+
+        It starts from the prefix cache wherever the captures allow.
+        """
+        edits = tuple(tap for tap in self.taps if not isinstance(tap, Capture))
+        return Request(
+            self.prompt,
+            SamplingParams(prompt_logprobs=top),
+            max_tokens=0,
+            taps=(*edits, *captures),
+            forced=tuple(self.answer_ids if answer is None else answer),
+            read_until=read_until,
+            score_from=score_from,
+        )
+
+
+def run_all(runtime: Runtime, queries: Sequence[Query], progress: bool = False) -> list[Run]:
+    """Answer the queries as one batch. All are prepared first, so bad input costs no compute."""
+    runs = _prepare_all(runtime, queries)
+    futures = runtime.engine.submit(request for run in runs for request in run.requests())
+    try:
+        for future in tqdm(as_completed(futures), "Generating", len(futures), delay=1, disable=not progress):
+            future.result()
+    finally:
+        # After an error or an interrupt, this drops the rest and frees their pages.
+        for future in futures:
+            future.cancel()
+    completions = (future.result() for future in futures)
+    return [run.answered([next(completions) for _ in range(run.params.n)]) for run in runs]
+
+
+def _prepare_all(runtime: Runtime, queries: Sequence[Query]) -> list[Run]:
+    if len(queries) == 1:
+        return [Run.prepare(runtime, queries[0])]
+
+    def prepare(index: int, seed: int) -> Run:
+        try:
+            return Run.prepare(runtime, queries[index], seed)
+        except InputError as error:
+            raise InputError(f"Request {index + 1} of {len(queries)}: {error}") from error
+
+    seeds = [runtime.seeds.getrandbits(31) for _ in queries]
+    with ThreadPoolExecutor(min(8, torch.get_num_threads())) as pool:
+        return list(pool.map(prepare, range(len(queries)), seeds))
+
+
+def _check_token_settings(params: SamplingParams, vocabulary: int) -> None:
+    for name in "stop_token_ids", "logit_bias":
+        if (largest := max(getattr(params, name), default=0)) >= vocabulary:
+            raise InputError(f"{name} names token {largest}, but ids are below {vocabulary}: remove it.")
+    for name in "logprobs", "prompt_logprobs":
+        if (getattr(params, name) or 0) > vocabulary:
+            raise InputError(
+                f"{name}={getattr(params, name)} exceeds the vocabulary: give at most {vocabulary}."
+            )

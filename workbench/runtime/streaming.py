@@ -1,0 +1,46 @@
+"""An answer as it is written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from queue import SimpleQueue
+
+from workbench.engine.request import Update
+from workbench.errors import InputError
+from workbench.runtime.run import Run
+
+
+class Streamer(Iterator[str]):
+    """Pieces that join to the whole answer. The request starts at once, and ends if this is dropped."""
+
+    def __init__(self, run: Run) -> None:
+        if run.params.n != 1:
+            raise InputError(f"A stream has one answer, but n={run.params.n}: use chat() for several.")
+        self._run = run
+        self._updates: SimpleQueue[Update | None] = SimpleQueue()
+        # The engine holds only the queue, so that an abandoned stream is collected.
+        put = self._updates.put
+        [self._future] = run.runtime.engine.submit(run.requests(put))
+        self._future.add_done_callback(lambda _: put(None))
+
+    def __next__(self) -> str:
+        try:
+            while (update := self._updates.get()) is not None:
+                if update.text:
+                    return update.text
+        except KeyboardInterrupt:
+            self.close()
+            raise
+        self._updates.put(None)
+        self._future.result()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop after the current step, keeping what has been written. Any thread may call this."""
+        if hasattr(self, "_future") and not self._future.done():
+            self._run.runtime.engine.abort(self._future)
+
+    __del__ = close
+
+    def _finished(self) -> Run:
+        return self._run.answered([self._future.result()])

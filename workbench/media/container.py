@@ -74,7 +74,9 @@ def open_stream(file: MediaFile) -> Iterator[Any]:
 
 def packets_of(stream: Any) -> Iterator[Any]:
     """The stream's packets, without the empty ones that would flush a decoder."""
-    return (packet for packet in stream.container.demux(stream) if packet.size)
+    # PyAV raises IndexError after the last packet if another stream appeared part way through.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in stream.container.demux(stream) if packet.size)
 
 
 def scan(file: MediaFile) -> Packets:

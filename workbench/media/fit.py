@@ -15,7 +15,7 @@ from workbench.media.image import load_image
 from workbench.media.options import Budget, MediaOptions
 from workbench.media.reading import resolve_video, sample_source, with_clip
 from workbench.media.resize import resize_frame, resize_image
-from workbench.media.sampling import MIN_FRAMES, Sample
+from workbench.media.sampling import MIN_FRAMES, Sample, Timeline
 from workbench.media.sizing import Sizing, frame_sizing, picture_sizing, shrunk_sizing
 from workbench.media.source import MediaFile
 from workbench.media.video import Video
@@ -86,15 +86,7 @@ def fit_video(
         settings = {**sizing.settings, "fps": sample.fps, "nframes": len(indices)}
         settings |= {k: v for k, v in options.given().items() if k in ("video_start", "video_end", "backend")}
         timestamps = tuple(clip.timeline.times[indices].tolist())
-        metadata = {
-            "fps": clip.timeline.rate,
-            # Readers divide these by the rate to get times, so at a variable rate they count time.
-            "frames_indices": indices
-            if clip.timeline.steady
-            else [round(time * clip.timeline.rate) for time in timestamps],
-            "total_num_frames": len(clip.timeline.times),
-            "video_backend": options.backend or "pyav",
-        }
+        metadata = _metadata(clip.timeline, sample, options)
         return Fitted(pixels, (width, height), extent, timestamps, sample.fps, settings, metadata)
 
     return with_clip(source, options, fit, presized=presized)
@@ -132,6 +124,19 @@ def _plan(
             f"Lower {_costly_settings(options)}, or raise max_model_len."
         )
     return sample, sizing
+
+
+def _metadata(timeline: Timeline, sample: Sample, options: MediaOptions) -> dict[str, Any]:
+    indices = sample.paired
+    if not timeline.steady:
+        # transformers divides these by the rate to get times, so at a variable rate they count time.
+        indices = np.rint(timeline.times[indices] * timeline.rate).astype(int).tolist()
+    return {
+        "fps": timeline.rate,
+        "frames_indices": indices,
+        "total_num_frames": round(len(sample.indices) / sample.fps * timeline.rate),
+        "video_backend": options.backend or "pyav",
+    }
 
 
 def _costly_settings(options: MediaOptions) -> str:

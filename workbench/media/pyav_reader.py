@@ -103,14 +103,31 @@ def _runs(packets: Packets, places: np.ndarray) -> list[list[int]]:
 
 def _decode_places(file: MediaFile, packets: Packets, places: np.ndarray) -> Generator[Any, None, None]:
     """The frames stored at `places`, which are in order of time."""
-    expected = packets.pts[places].tolist()
+    runs, done = _runs(packets, places), 0
+    unbroken = [[0, int(places.max())]]
+    try:
+        with closing(_decode_exactly(file, runs, packets.pts[places].tolist())) as frames:
+            for frame in frames:
+                done += 1
+                yield frame
+    except PacketsMislead:
+        if runs == unbroken:
+            raise
+        # Not every keyframe is a clean place to start: in open groups and rolling refresh, say.
+        yield from _decode_exactly(file, unbroken, packets.pts[places[done:]].tolist())
+
+
+def _decode_exactly(
+    file: MediaFile, runs: list[list[int]], expected: list[int]
+) -> Generator[Any, None, None]:
+    """The frames with the `expected` times, each decoded without error."""
     wanted, count = set(expected), 0
     with open_stream(file) as stream:
         import av
 
         try:
             latest = NO_TIME
-            for frame in _decode_runs(stream, _runs(packets, places), wanted):
+            for frame in _decode_runs(stream, runs, wanted):
                 if frame.pts is None or frame.pts <= latest:
                     raise PacketsMislead
                 latest = frame.pts
@@ -159,8 +176,13 @@ def _decode_all(file: MediaFile, faults: list[str]) -> Generator[Any, None, None
                 return []
 
         try:
+            # A flawed packet is decoded only if more follow. At the end, it is a frame cut in half.
+            flawed = None
             for packet in packets_of(stream):
-                if not packet.is_corrupt:
+                if flawed is not None:
+                    yield from decode(flawed)
+                flawed = packet if packet.is_corrupt else None
+                if flawed is None:
                     yield from decode(packet)
         except av.FFmpegError:
             faults.append("reading stopped early")

@@ -158,7 +158,7 @@ class LLM:
 
     def _with_params(self, queries: list[Query], params: Params) -> list[Query]:
         params = self._runtime.default_params() if params is None else params
-        listed = params if isinstance(params, list | tuple) else [params] * len(queries)
+        listed: Sequence[Any] = params if isinstance(params, list | tuple) else [params] * len(queries)
         if len(listed) != len(queries):
             raise InputError(
                 f"{len(listed)} SamplingParams for {len(queries)} prompts: give one, or one each."

@@ -98,7 +98,8 @@ class Result:
             raise InputError("The prompt has no picture to draw on.")
         visual = spans[check_int("media", media, -len(spans), len(spans) - 1)].visual
         regions = regions_of(self._run, media)
-        boxes, points = ([r for r in regions if isinstance(r, kind)] for kind in (Box, Point))
+        boxes = [region for region in regions if isinstance(region, Box)]
+        points = [region for region in regions if isinstance(region, Point)]
         return draw_boxes(backdrops(visual)[0].resize(visual.source_size), boxes, points)
 
     def attention(

@@ -101,8 +101,8 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale:
     parts, start = [], 0
     for length, run in groupby(segments.lengths):
         stop = start + length * len(list(run))
-        batched = (x[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
-        parts.append(F.scaled_dot_product_attention(*batched, scale=scale).transpose(1, 2).flatten(0, 1))
+        qs, ks, vs = (x[start:stop].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v))
+        parts.append(F.scaled_dot_product_attention(qs, ks, vs, scale=scale).transpose(1, 2).flatten(0, 1))
         start = stop
     return parts[0].contiguous() if len(parts) == 1 else torch.cat(parts)
 

@@ -60,6 +60,8 @@ class Oracle:
         return Reference(prompt, output.sequences[0, len(prompt) :].tolist(), logprobs)
 
     def _qwen_media(self, messages):
+        if all(isinstance(m["content"], str) or all("text" in p for p in m["content"]) for m in messages):
+            return {}  # so that text needs no qwen-vl-utils
         from qwen_vl_utils import process_vision_info
 
         images, videos, sampling = process_vision_info(

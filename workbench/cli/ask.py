@@ -49,6 +49,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_text(result: Result) -> str:
+    places: list[tuple[str, tuple[float, ...], str | None]]
     places = [(box.label, box.xyxy, box.problem) for box in result.boxes]
     places += [(point.label, point.xy, point.problem) for point in result.points]
     lines = [

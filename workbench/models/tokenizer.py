@@ -59,7 +59,7 @@ class Tokenizer:
 
     def encode(self, markup: str, erase: str = "") -> list[int]:
         """`erase` is dropped from the text between special tokens, once those have been found."""
-        ids = []
+        ids: list[int] = []
         for index, piece in enumerate(self.special_pattern.split(markup)):
             ids += [self.special_ids[piece]] if index % 2 else self.encode_text(piece.replace(erase, ""))
         return ids

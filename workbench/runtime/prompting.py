@@ -85,17 +85,13 @@ class PromptBuilder:
         if not ids:
             raise InputError("The prompt is empty: give some text.")
         if max(ids) >= family.spec.vocab_size:
-            raise InputError(
-                f"Token id {max(ids)} is outside the vocabulary: ids are below {family.spec.vocab_size}."
-            )
+            raise InputError(f"Token id {max(ids)} is outside the vocabulary of {family.spec.vocab_size}.")
         return ids
 
     def _check_characters(self, count: int) -> None:
         """Refuse a hopeless text before tokenising it. No vocabulary here has a longer token."""
         if count > 128 * self.context:
-            raise InputError(
-                f"{count:,} characters cannot fit max_model_len={self.context}: shorten the prompt."
-            )
+            raise InputError(f"{count:,} characters cannot fit max_model_len={self.context}: shorten them.")
 
     def _placeholders_in(self, ids: list[int]) -> Iterator[tuple[slice, list[Kind]]]:
         """Each placeholder, with the kinds that it can stand for."""
@@ -123,9 +119,10 @@ class PromptBuilder:
         found = Counter(kind for _, allowed in self._placeholders_in(ids) for kind in allowed)
         wrong = [kind for kind in (*kinds, *self.family.placeholders) if found[kind] != kinds.count(kind)]
         kind = wrong[0] if wrong else kinds[0]
+        places = _counted(found[kind], f"{kind} placeholder")
         return InputError(
-            f"The prompt has {_counted(found[kind], f'{kind} placeholder')} but "
-            f"{_counted(kinds.count(kind), kind)}: write {self.family.raw_placeholders[kind]} once per {kind}."
+            f"The prompt has {places} but {_counted(kinds.count(kind), kind)}: "
+            f"write {self.family.raw_placeholders[kind]} once per {kind}."
         )
 
     def _fit(self, query: Query, text_tokens: int) -> tuple[list[Visual], list[Expansion]]:

@@ -1,0 +1,72 @@
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+from tests.support.agreement import GREEDY, stats
+from tests.support.cases import texture, user
+from workbench import LLM
+from workbench.engine import config
+
+
+def about(picture, question="What is this?", **settings):
+    return [user({"type": "image", "image": picture, **settings}, question)]
+
+
+def total(result):
+    return result.outputs[0].cumulative_logprob
+
+
+@pytest.fixture
+def llm(qwen_folder):
+    with LLM(qwen_folder) as fresh:
+        yield fresh
+
+
+def test_a_second_question_reuses_the_picture(llm):
+    llm.chat(about(texture(280, 280)), GREEDY)
+    [second] = llm.chat(about(texture(280, 280), "And where?"), GREEDY)
+    assert second.num_cached_tokens >= 100
+    llm.chat([user("First some text.", {"type": "image", "image": texture(280, 280)})], GREEDY)
+    assert stats(llm).visuals_encoded == 1
+    llm.reset_prefix_cache()
+    [cold] = llm.chat(about(texture(280, 280), "And where?"), GREEDY)
+    assert (cold.num_cached_tokens, stats(llm).visuals_encoded) == (0, 2)
+    assert total(second) == pytest.approx(total(cold), abs=1e-4)
+
+
+def test_requests_of_one_batch_share_their_picture(llm):
+    results = llm.chat([about(texture(280, 280), f"Question {i}?") for i in range(6)], GREEDY)
+    assert stats(llm).tokens_computed < 2 * len(results[0].prompt_token_ids) + 6 * 40
+    llm.reset_prefix_cache()
+    assert total(llm.chat(about(texture(280, 280), "Question 5?"), GREEDY)[0]) == pytest.approx(
+        total(results[5]), abs=1e-4
+    )
+
+
+def test_the_key_covers_pixels_shape_and_budget(llm, qwen_folder):
+    red = Image.new("RGB", (280, 112), "red")
+    conversations = [
+        about(texture(280, 280)),
+        about(texture(280, 280, seed=1)),
+        about(texture(280, 280), max_pixels=64 * 28 * 28),
+        about(red),
+        about(red.transpose(Image.Transpose.TRANSPOSE)),  # the same bytes and token count
+    ]
+    with LLM(qwen_folder, enable_prefix_caching=False) as plain:
+        for messages in conversations:
+            plain.reset_prefix_cache()
+            expected = total(plain.chat(messages, GREEDY)[0])
+            assert total(llm.chat(messages, GREEDY)[0]) == pytest.approx(expected, abs=1e-4)
+    assert stats(llm).visuals_encoded == len(conversations)
+
+
+def test_the_pool_grows_under_running_requests(llm, qwen_folder, monkeypatch):
+    monkeypatch.setattr(config, "_FIRST_TOKENS", 64)
+    params = replace(GREEDY, max_tokens=100)
+    with LLM(qwen_folder) as small:
+        assert stats(small).pages_allocated == 4
+        [grown] = small.chat([user("Hi")], params)
+        assert stats(small).pages_allocated > 4
+        assert stats(small).pages_held == 0
+    assert grown.outputs[0].token_ids == llm.chat([user("Hi")], params)[0].outputs[0].token_ids

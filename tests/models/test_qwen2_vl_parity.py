@@ -1,0 +1,158 @@
+"""Qwen2-VL against transformers with qwen-vl-utils, in float32.
+
+Set WORKBENCH_PARITY_MODEL to a folder or hub name to run the same cases on that checkpoint.
+"""
+
+import os
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error, stats
+from tests.support.cases import CASES, SHORT_CASES
+from tests.support.oracle import Oracle
+from workbench import LLM, process_vision_info
+from workbench.engine.inputs import StepInputs
+from workbench.engine.kv_cache import bytes_per_token
+from workbench.prompt import Prompt
+
+
+@pytest.fixture(scope="module")
+def model(qwen_folder):
+    return os.environ.get("WORKBENCH_PARITY_MODEL", qwen_folder)
+
+
+@pytest.fixture(scope="module")
+def oracle(model):
+    return Oracle(model)
+
+
+@pytest.fixture(scope="module")
+def case(oracle, tmp_path_factory):
+    @cache
+    def build(name):
+        messages = CASES[name](tmp_path_factory.mktemp(name))
+        return messages, oracle.generate(messages, STEPS)
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with LLM(model, dtype="float32", max_num_batched_tokens=32768) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_unchunked_and_alone_then_from_the_cache(llm, case, name):
+    messages, reference = case(name)
+    llm.reset_prefix_cache()
+    [cold] = llm.chat(messages, GREEDY)
+    [warm] = llm.chat(messages, GREEDY)
+    print(f"{name}: {len(cold.prompt_token_ids)} tokens, error {logprob_error(cold, reference):.1e}")
+    assert_agrees(cold, reference)
+    assert_agrees(warm, reference)
+    assert cold.num_cached_tokens == 0
+    assert warm.num_cached_tokens >= len(warm.prompt_token_ids) - 16
+
+
+def test_every_case_in_one_chunked_batch_with_preemption(model, llm, case):
+    conversations, references = zip(*map(case, CASES))
+    # The prompts fit exactly, so the first to grow past its last page evicts another.
+    pages = sum(-(-len(reference.prompt_token_ids) // 16) for reference in references)
+    size = pages * 16 * bytes_per_token(llm._runtime.family.spec, llm._runtime.precision.compute)
+    settings = {"max_num_batched_tokens": 1000, "enable_prefix_caching": False, "max_model_len": 16384}
+    with LLM(model, dtype="float32", kv_cache_memory_bytes=size, **settings) as tight:
+        results = tight.chat(list(conversations), replace(GREEDY, max_tokens=48))
+        assert stats(tight).preemptions > 0
+    for result, reference in zip(results, references):
+        del result.outputs[0].token_ids[STEPS:], result.outputs[0].logprobs[STEPS:]
+        assert_agrees(result, reference)
+
+
+@pytest.mark.parametrize("caching", [True, False])
+@pytest.mark.parametrize("name", SHORT_CASES)
+def test_a_preempted_request_resumes_to_the_same_answer(model, llm, oracle, case, name, caching):
+    messages, _ = case(name)
+    reference = oracle.generate(messages, 40)
+    pages = -(-len(reference.prompt_token_ids) // 16) + 4
+    size = pages * 16 * bytes_per_token(llm._runtime.family.spec, llm._runtime.precision.compute)
+    rival = [{"role": "system", "content": ""}, {"role": "user", "content": "a"}]
+    settings = {"max_model_len": pages * 16, "kv_cache_memory_bytes": size, "enable_prefix_caching": caching}
+    with LLM(model, dtype="float32", **settings) as tight:
+        params = [replace(GREEDY, max_tokens=60), replace(GREEDY, max_tokens=40)]
+        # The frames are sized up front, since their defaults would shrink to this small context.
+        _, result = tight.generate([_raw(oracle, rival), _raw(oracle, messages)], params)
+        assert stats(tight).preemptions > 0
+    assert_agrees(result, reference)
+
+
+@pytest.mark.parametrize("edge", ["start", "inside", "stop", "after"])
+def test_a_chunk_may_end_anywhere_around_a_picture(model, llm, case, edge):
+    messages, reference = case("one_picture")
+    [span] = llm.chat(messages, GREEDY)[0]._run.prompt.spans
+    budget = {"start": span.start, "inside": span.start + 5, "stop": span.stop, "after": span.stop + 1}[edge]
+    with LLM(model, max_num_batched_tokens=budget, dtype="float32") as chunked:
+        assert_agrees(chunked.chat(messages, GREEDY)[0], reference)
+        assert stats(chunked).visuals_encoded == 1
+
+
+@pytest.mark.parametrize("name", SHORT_CASES)
+def test_a_vllm_script_gets_the_same_answer(llm, oracle, case, name):
+    messages, reference = case(name)
+    prompt = _raw(oracle, messages)
+    assert_agrees(llm.generate([prompt], GREEDY)[0], reference)
+    expanded = {
+        "prompt_token_ids": reference.prompt_token_ids,
+        "multi_modal_data": prompt["multi_modal_data"],
+    }
+    assert_agrees(llm.generate([expanded], GREEDY)[0], reference)
+
+
+def test_media_from_qwen_vl_utils_itself_is_not_resized_again(llm, oracle, case):
+    import qwen_vl_utils
+
+    for name in "video_then_text", "several_turns":
+        messages, reference = case(name)
+        assert_agrees(
+            llm.generate(_raw(oracle, messages, qwen_vl_utils.process_vision_info), GREEDY)[0], reference
+        )
+
+
+@pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}])
+def test_weights_kept_as_stored_agree_too(model, case, settings):
+    with LLM(model, device="cpu", **settings) as stored:
+        conversations, references = zip(*map(case, SHORT_CASES))
+        for result, reference in zip(stored.chat(list(conversations), GREEDY), references):
+            assert (result.settings["weights"], result.settings["dtype"]) == ("bfloat16", "float32")
+            assert_agrees(result, reference)
+
+
+@pytest.mark.parametrize("order", [[0, 2, 1], [1, 0, 2]])
+def test_swapped_position_axes_are_caught(model, case, monkeypatch, order):
+    messages, reference = case("one_picture")
+    right = Prompt.positions_of
+    monkeypatch.setattr(Prompt, "positions_of", lambda *args: right(*args)[order])
+    with LLM(model, dtype="float32") as broken:
+        assert logprob_error(broken.chat(messages, GREEDY)[0], reference) > 1e-2
+
+
+def test_a_shifted_page_is_caught(model, case, monkeypatch):
+    messages, reference = case("one_picture")
+    right = StepInputs.of
+
+    def shifted(chunks):
+        inputs = right(chunks)
+        inputs.block_table[:, 2] = inputs.block_table[:, 3]
+        return inputs
+
+    monkeypatch.setattr(StepInputs, "of", shifted)
+    with LLM(model, dtype="float32") as broken:
+        assert logprob_error(broken.chat(messages, GREEDY)[0], reference) > 1e-2
+
+
+def _raw(oracle, messages, read=process_vision_info):
+    text = oracle.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    images, videos = read(messages)
+    return {"prompt": text, "multi_modal_data": {"image": images, "video": videos}}

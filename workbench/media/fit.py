@@ -75,8 +75,10 @@ def fit_video(
     def fit(clip: Clip) -> Fitted:
         sample, sizing = _plan(source, clip, options, budget, max_tokens, presized)
         indices = sample.paired
+        # qwen-vl-utils resizes listed pictures with Pillow and decoded frames with torch, which round apart.
+        resize = _resize_picture if isinstance(source, list | tuple) else resize_frame
         pixels = read_frames(
-            clip, indices, sizing.size, lambda frame: resize_frame(_padded(frame, sizing.extent), sizing.size)
+            clip, indices, sizing.size, lambda frame: resize(_padded(frame, sizing.extent), sizing.size)
         )
         width, height = source.source_size if isinstance(source, Video) else clip.size
         extent = (
@@ -152,6 +154,10 @@ def _costly_settings(options: MediaOptions) -> str:
         "min_frames",
     )
     return " or ".join(f"{name}={given[name]}" for name in names if name in given) or "nframes or max_pixels"
+
+
+def _resize_picture(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    return resize_image(Image.fromarray(frame), size, Image.Resampling.BICUBIC)
 
 
 def _padded(frame: np.ndarray, extent: tuple[int, int]) -> np.ndarray:

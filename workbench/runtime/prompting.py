@@ -164,8 +164,8 @@ class PromptBuilder:
         if self.context < self.family.spec.context:
             remedy += f", or raise max_model_len (up to {self.family.spec.context})"
         return InputError(
-            f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts}), which leaves no "
-            f"room for an answer within max_model_len={self.context}. {remedy}."
+            f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts}), which leaves "
+            f"no room for an answer within max_model_len={self.context}. {remedy}."
         )
 
 

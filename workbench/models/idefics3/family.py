@@ -12,6 +12,7 @@ from PIL.Image import Image
 
 from workbench import media
 from workbench.layers.activation import activation
+from workbench.media.source import MediaFile
 from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Expansion, Family
 from workbench.models.idefics3 import tiles
@@ -102,9 +103,9 @@ class Idefics3(Family):
     def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
         tile = self._tile
         options = replace(options, resized_height=tile, resized_width=tile)
-        if options.nframes is None and options.max_frames is None and not presized:
-            most = max_tokens // (self._cells**2 + 3)
-            most = most if options.fps or options.min_frames else min(most, _DEFAULT_MAX_FRAMES)
+        count_is_free = not options.given().keys() & {"fps", "nframes", "min_frames", "max_frames"}
+        if count_is_free and isinstance(source, MediaFile):
+            most = min(max_tokens // (self._cells**2 + 3), _DEFAULT_MAX_FRAMES)
             options = replace(options, max_frames=max(most, 2))
         budget = media.Budget(tile // self._cells, tile**2, tile**2)
         fitted = media.fit_video(source, options, budget, max_tokens=max_tokens, presized=presized)

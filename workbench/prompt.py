@@ -99,7 +99,7 @@ class Prompt:
     positions: np.ndarray  # int64 [3, tokens]: time, row, column
     next_position: int  # of the first answer token
     spans: tuple[Span, ...] = ()
-    rope_alpha: int = 1  # dynamic NTK's stretch of the rotary base, which the prompt's length fixes
+    ntk_level: int = 0  # see RopeSpec.ntk_level
 
     def __len__(self) -> int:
         return len(self.token_ids)

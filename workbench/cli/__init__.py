@@ -1,26 +1,23 @@
-"""The `workbench` command. A subcommand is a module with `configure(parser)` and `run(args)`."""
+"""The `workbench` command. Each module here but `flags` is a subcommand, with `configure(parser)` and `run(args)`."""
 
 import argparse
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from pkgutil import iter_modules
 
 import workbench
 from workbench.errors import EngineError, InputError
-
-_COMMANDS = {
-    "ask": "ask about pictures or a video",
-    "demo": "write a page with answers, a box and attention maps",
-}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="workbench", description="Run and inspect vision-language models.")
     parser.add_argument("--version", action="version", version=workbench.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary in _COMMANDS.items():
+    for name in sorted({found.name for found in iter_modules(__path__)} - {"flags"}):
         module = import_module(f"workbench.cli.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
         module.configure(command)
         command.set_defaults(run=module.run)

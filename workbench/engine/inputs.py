@@ -19,7 +19,7 @@ from workbench_kernels import PAGE_SIZE, PagedBatch
 class StepInputs:
     """One step, on the host."""
 
-    tokens: np.ndarray  # int64 [5, tokens]: id, cache slot, and the three positions
+    tokens: np.ndarray  # int64 [6, tokens]: id, cache slot, NTK level, and the three positions
     block_table: np.ndarray  # int32 [sequences, pages]
     query_starts: tuple[int, ...]
     context_lens: tuple[int, ...]
@@ -27,7 +27,7 @@ class StepInputs:
     @classmethod
     def of(cls, chunks: Sequence[Chunk]) -> StepInputs:
         starts = (0, *accumulate(chunk.stop - chunk.start for chunk in chunks))
-        tokens = np.empty((5, starts[-1]), dtype=np.int64)
+        tokens = np.empty((6, starts[-1]), dtype=np.int64)
         table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), dtype=np.int32)
         for row, chunk in enumerate(chunks):
             sequence, own = chunk.sequence, tokens[:, starts[row] : starts[row + 1]]
@@ -35,7 +35,8 @@ class StepInputs:
             page, offset = np.divmod(np.arange(chunk.start, chunk.stop), PAGE_SIZE)
             own[0] = sequence.token_ids[chunk.start : chunk.stop]
             own[1] = table[row, page] * PAGE_SIZE + offset
-            own[2:] = sequence.request.prompt.positions_of(chunk.start, chunk.stop)
+            own[2] = sequence.request.prompt.ntk_level
+            own[3:] = sequence.request.prompt.positions_of(chunk.start, chunk.stop)
         return cls(tokens, table, starts, tuple(chunk.stop for chunk in chunks))
 
     def to(self, device: torch.device) -> tuple[Tensor, PagedBatch]:

@@ -36,7 +36,7 @@ class Runner:
         self.device = device
         self.cache = KVCache(model.spec, dtype, device)
         self.encoder_cache = EncoderCache(encoder_cache_bytes)
-        self.rotary = Rotary(model.spec.rope, model.spec.head_dim, device)
+        self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
         self.visuals_encoded = 0
 
     def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
@@ -67,8 +67,9 @@ class Runner:
             for row, chunk in enumerate(chunks)
             if (tapper := chunk.sequence.tapper) is not None
         ]
-        cos, sin = self.rotary(tokens[2:])
-        step = Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped)
+        cos, sin = self.rotary(tokens[3:], tokens[2])
+        scale = self.rotary.query_scale(tokens[3:])
+        step = Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped, scale)
         return self.model.model(embeddings, step)
 
     def choose(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:

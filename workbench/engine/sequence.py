@@ -38,7 +38,7 @@ class Sequence:
         while len(self._hashes) <= page:
             start = len(self._hashes) * page_size
             stop = start + page_size
-            sha = hashlib.sha256(self._hashes[-1] if self._hashes else b"%32d" % prompt.rope_alpha)
+            sha = hashlib.sha256(self._hashes[-1] if self._hashes else b"%32d" % prompt.ntk_level)
             sha.update(array("q", self.token_ids[start:stop]))
             for span in prompt.spans:
                 if span.start < stop and start < span.stop:

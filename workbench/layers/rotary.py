@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +14,13 @@ class RopeSpec:
     theta: float
     sections: tuple[int, ...] | None = None  # M-RoPE: how many frequencies follow time, row and column
     interleaved: bool = False  # the three axes take turns, instead of one block each
+    # Qwen-VL-Chat's two ways past its trained length. Each is that length, or None when off.
+    ntk_length: int | None = None
+    logn_length: int | None = None
+
+    def ntk_level(self, prompt_length: int) -> int:
+        """Dynamic NTK: how many doublings of the trained length the prompt needs. Decoding keeps it."""
+        return 0 if self.ntk_length is None else ((prompt_length - 1) // self.ntk_length).bit_length()
 
 
 def inverse_frequencies(theta: float, channels: int) -> Tensor:
@@ -23,14 +31,24 @@ def inverse_frequencies(theta: float, channels: int) -> Tensor:
 class Rotary:
     """The decoder's angles, from (time, row, column) positions."""
 
-    def __init__(self, spec: RopeSpec, head_dim: int, device: torch.device) -> None:
-        self._frequencies = inverse_frequencies(spec.theta, head_dim).to(device)
+    def __init__(self, spec: RopeSpec, head_dim: int, context: int, device: torch.device) -> None:
+        self._logn_length = spec.logn_length
+        stretches = [(2 ** (level + 1) - 1) for level in range(spec.ntk_level(context) + 1)]
+        bases = [spec.theta * stretch ** (head_dim / (head_dim - 2)) for stretch in stretches]
+        self._frequencies = torch.stack([inverse_frequencies(base, head_dim) for base in bases]).to(device)
         self._axes = torch.tensor(_axis_of_each_frequency(spec, head_dim // 2)).to(device)
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """positions: int64 [3, tokens]. Returns cos and sin, float32 [tokens, head_dim / 2]."""
-        angles = positions.T.index_select(1, self._axes).float() * self._frequencies
+    def __call__(self, positions: Tensor, ntk_levels: Tensor) -> tuple[Tensor, Tensor]:
+        """int64 [3, tokens] and [tokens] to cos and sin, float32 [tokens, head_dim / 2]."""
+        frequencies = self._frequencies.index_select(0, ntk_levels)
+        angles = positions.T.index_select(1, self._axes).float() * frequencies
         return angles.cos(), angles.sin()
+
+    def query_scale(self, positions: Tensor) -> Tensor | None:
+        """Log-n attention's factor for each query, as float32 [tokens, 1, 1]."""
+        if self._logn_length is None:
+            return None
+        return ((positions[0] + 1).float().log() / math.log(self._logn_length)).clamp_(min=1)[:, None, None]
 
 
 def patch_angles(cells: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:

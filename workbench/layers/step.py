@@ -33,6 +33,7 @@ class Step:
     # [levels, tokens, width]: picture features to add after each of the first layers, zero for text.
     deepstack: Tensor | None = None
     tapped: Sequence[Tapped] = ()
+    query_scale: Tensor | None = None  # float32 [tokens, 1, 1]
 
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
         """Let the requests capture or edit x. Returns x itself unless one edited it."""

@@ -29,6 +29,8 @@ class SelfAttention(nn.Module):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q, ops), self.k_norm(k, ops)
         q, k = ops.rotary(q, k, step.cos, step.sin)
+        if step.query_scale is not None:
+            q = (q * step.query_scale).to(q.dtype)
         out = attend(step.tap("q", layer, q), step.tap("k", layer, k), step.tap("v", layer, v), layer, step)
         return self.o_proj(step.tap("head_out", layer, out).view(tokens, -1), ops)
 

@@ -18,6 +18,7 @@ from workbench.models.spec import DecoderSpec
 from workbench.models.template import Turn, encode_chat
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
+from workbench.models.weights import Stored, list_weights
 from workbench.prompt import Kind, Visual
 
 
@@ -65,6 +66,10 @@ class Family(ABC):
         return encode_chat(
             turns, self.checkpoint.chat_template, self.tokenizer, self.answer_markup, **variables
         )
+
+    def stored_tensors(self) -> dict[str, Stored]:
+        """The checkpoint's tensors, not yet read, under our model's names."""
+        return {self.rename(tensor.name): tensor for tensor in list_weights(self.checkpoint)}
 
     def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
         """What an answer, with its special tokens, marks in the original pixels of `visual`."""

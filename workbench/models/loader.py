@@ -13,7 +13,7 @@ from workbench.layers.parameter import allocate
 from workbench.layers.slots import slots_of
 from workbench.models.family import Family
 from workbench.models.model import Model
-from workbench.models.weights import Stored, check_weights, fill_weights, list_weights
+from workbench.models.weights import Stored, check_weights, fill_weights
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ALIASES = {"float": "float32", "half": "float16"}
@@ -41,7 +41,7 @@ def load_model(family: Family, dtype: torch.dtype | None, device: torch.device) 
             "supported: load the unquantised release."
         )
     family.checkpoint.fetch_weights()
-    stored = {family.rename(tensor.name): tensor for tensor in list_weights(family.checkpoint)}
+    stored = family.stored_tensors()
     # A stored head wins over the config's claim that it is tied, as in transformers.
     spec = replace(family.spec, tied=family.spec.tied and "lm_head.weight" not in stored)
     model = Model(spec, family.build_tower())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class PromptBuilder:
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
             raise self._too_long(len(prompt) - sum(costs), kinds, costs)
-        return prompt
+        return replace(prompt, ntk_level=self.family.spec.rope.ntk_level(len(prompt)))
 
     def _check_counts(self, kinds: Sequence[Kind]) -> None:
         for kind, count in Counter(kinds).items():

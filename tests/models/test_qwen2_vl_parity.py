@@ -15,6 +15,7 @@ from tests.support.oracle import Oracle
 from workbench import LLM, process_vision_info
 from workbench.engine.inputs import StepInputs
 from workbench.engine.kv_cache import bytes_per_token
+from workbench.engine.scheduler import Scheduler
 from workbench.prompt import Prompt
 
 
@@ -57,18 +58,22 @@ def test_unchunked_and_alone_then_from_the_cache(llm, case, name):
     assert warm.num_cached_tokens >= len(warm.prompt_token_ids) - 16
 
 
-def test_every_case_in_one_chunked_batch_with_preemption(model, llm, case):
+def test_every_case_in_one_chunked_batch_each_evicted_midway(model, case, monkeypatch):
     conversations, references = zip(*map(case, CASES))
-    # The prompts fit exactly, so the first to grow past its last page evicts another.
-    pages = sum(-(-len(reference.prompt_token_ids) // 16) for reference in references)
-    size = pages * 16 * bytes_per_token(llm._runtime.family.spec, llm._runtime.precision.compute)
-    settings = {"max_num_batched_tokens": 1000, "enable_prefix_caching": False, "max_model_len": 16384}
-    with LLM(model, dtype="float32", kv_cache_memory_bytes=size, **settings) as tight:
-        results = tight.chat(list(conversations), replace(GREEDY, max_tokens=48))
-        assert stats(tight).preemptions > 0
-    for result, reference in zip(results, references):
-        del result.outputs[0].token_ids[STEPS:], result.outputs[0].logprobs[STEPS:]
-        assert_agrees(result, reference)
+    schedule, evicted = Scheduler.schedule, set()
+
+    def evict_then_schedule(scheduler):
+        for job in [job for job in scheduler.running if len(job.sampled) == 3 and job not in evicted]:
+            evicted.add(job)
+            scheduler.remove(job)
+            scheduler.add(job)
+        return schedule(scheduler)
+
+    monkeypatch.setattr(Scheduler, "schedule", evict_then_schedule)
+    with LLM(model, dtype="float32", max_num_batched_tokens=1000, enable_prefix_caching=False) as llm:
+        for result, reference in zip(llm.chat(list(conversations), GREEDY), references):
+            assert_agrees(result, reference)
+    assert len(evicted) == len(CASES)
 
 
 @pytest.mark.parametrize("caching", [True, False])

@@ -6,13 +6,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import torch
 
 from workbench.checks import check_names
 from workbench.engine.config import EngineConfig
 from workbench.errors import InputError
+from workbench.grounding import Box
 from workbench.media import MediaOptions
 from workbench.models.checkpoint import DEFAULT_MODEL
 from workbench.params import SamplingParams
@@ -23,7 +24,11 @@ from workbench.runtime.query import Query
 from workbench.runtime.reports import Plan, explain
 from workbench.runtime.run import Run, run_all
 
+if TYPE_CHECKING:
+    from workbench.sweep import Sweep
+
 Messages = Sequence[Mapping[str, Any]]
+Captures = Any  # one `wb.capture(...)`, or a list of them
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -51,6 +56,8 @@ class LLM:
         enforce_eager: bool = False,
         limit_mm_per_prompt: Mapping[str, int] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        tensor_parallel_size: int = 1,
+        quantization: str | None = None,
         kernels: str = "auto",
         trust_remote_code: bool = False,  # for scripts written for vLLM: no model here needs remote code
         **unknown: Any,
@@ -64,6 +71,8 @@ class LLM:
             gpu_memory_utilization=gpu_memory_utilization,
             kv_cache_memory_bytes=kv_cache_memory_bytes,
             enforce_eager=enforce_eager,
+            tensor_parallel_size=tensor_parallel_size,
+            quantization=quantization,
         )
         self._runtime = Runtime(
             model,
@@ -78,13 +87,15 @@ class LLM:
         )
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, capture: Captures = ()
     ) -> list[Result]:
         """Continue raw prompts: each is text, or a dict with "prompt" or "prompt_token_ids", and optionally
         "multi_modal_data" and "mm_processor_kwargs".
         """
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._answer(self._with_params([from_raw(p) for p in listed], sampling_params), use_tqdm)
+        return self._answer(
+            self._with_params([from_raw(p) for p in listed], sampling_params), use_tqdm, capture
+        )
 
     def chat(
         self,
@@ -92,6 +103,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        capture: Captures = (),
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -107,14 +119,18 @@ class LLM:
         options = MediaOptions.parse(mm_processor_kwargs)
         conversations = messages if several else [messages]
         queries = [replace(from_messages(one, variables), options=options) for one in conversations]
-        return self._answer(self._with_params(queries, sampling_params), use_tqdm)
+        return self._answer(self._with_params(queries, sampling_params), use_tqdm, capture)
 
-    def ask(self, media: Any, prompt: str, *, system: str | None = None, **settings: Any) -> Result:
+    def ask(
+        self, media: Any, prompt: str, *, system: str | None = None, capture: Captures = (), **settings: Any
+    ) -> Result:
         """Ask about a picture, a video, a list of them, or None. Greedy unless told otherwise.
 
         Any sampling or media setting is a keyword.
         """
-        return self._answer([from_question(media, prompt, system).with_settings(settings)])[0]
+        return self._answer([from_question(media, prompt, system).with_settings(settings)], capture=capture)[
+            0
+        ]
 
     def stream(
         self,
@@ -127,6 +143,24 @@ class LLM:
         query = replace(from_messages(messages), options=MediaOptions.parse(mm_processor_kwargs))
         [query] = self._with_params([query], sampling_params)
         return Stream(Run.prepare(self._runtime, query))
+
+    def ground(self, media: Any, description: str, **settings: Any) -> list[Box]:
+        """The boxes of what is described, in original pixels, by this family's own grounding prompt."""
+        from workbench.runtime.locating import grounding_query
+
+        return self._answer([grounding_query(self._runtime.family, media, description, settings)])[0].boxes
+
+    def sweep(self, media: Any = None, prompt: Any = None, **axes: Any) -> Sweep:
+        """Run every combination of the listed media, prompts and settings. See docs/sweeps.md."""
+        from workbench.sweep import run_sweep
+
+        return run_sweep(self._runtime, media, prompt, **axes)
+
+    def calibrate_heads(self, examples: Any, **options: Any) -> Any:
+        """Choose the heads for `r.attention(method="heads")`. See docs/attention.md."""
+        from workbench.inspect.calibration import calibrate_heads
+
+        return calibrate_heads(self._runtime, examples, **options)
 
     def plan(self, media: Any, prompt: str = "", **settings: Any) -> Plan:
         """The size, token grid and memory that `ask` would come to, without running the model."""
@@ -168,5 +202,9 @@ class LLM:
         # The copy checks again whatever the caller has assigned since.
         return [replace(query, params=replace(entry)) for query, entry in zip(queries, listed)]
 
-    def _answer(self, queries: list[Query], progress: bool = False) -> list[Result]:
+    def _answer(self, queries: list[Query], progress: bool = False, capture: Captures = ()) -> list[Result]:
+        if capture:
+            from workbench.inspect.capture import run_capturing
+
+            return [Result(run) for run in run_capturing(self._runtime, queries, capture, progress)]
         return [Result(run) for run in run_all(self._runtime, queries, progress)]

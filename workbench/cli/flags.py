@@ -43,6 +43,8 @@ MODEL_FLAGS: Flags = {
     "max_num_batched_tokens": (int, "tokens in one step"),
     "gpu_memory_utilization": (float, "the share of the device's memory to stay within"),
     "enable_prefix_caching": (bool, "reuse the KV cache of earlier prompts (default: yes)"),
+    "tensor_parallel_size": (int, "how many cards, or CPU processes, share the decoder"),
+    "quantization": (str, "gptq or awq; detected from the checkpoint"),
     "enforce_eager": (bool, "use no CUDA graphs"),
     "limit_mm_per_prompt": (mapping, "as in image=4,video=1"),
     "mm_processor_kwargs": (mapping, "default media settings, as JSON"),

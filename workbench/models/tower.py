@@ -55,6 +55,9 @@ class MLP(nn.Module):
 
 
 class VisionTower(nn.Module):
+    # True where a token is not a square of patches, so that maps have to go through `token_map`.
+    has_token_map = False
+
     def __init__(self, spec: TowerSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -66,6 +69,10 @@ class VisionTower(nn.Module):
     def patch_cells(self, rows: int, cols: int) -> np.ndarray:
         """int64 [rows * cols, 2]: the row and column of each patch of a frame, in this tower's order."""
         return np.indices((rows, cols)).reshape(2, -1).T
+
+    def token_map(self, visual: Visual, ops: Ops, dtype: torch.dtype) -> Tensor | None:
+        """float32 [tokens, rows, cols]: how much each token draws on each patch. A token's sum is 1."""
+        return None
 
     def encode(
         self, visual: Visual, ops: Ops, dtype: torch.dtype, tapper: Tapper | None = None, media: int = 0

@@ -7,12 +7,15 @@ from typing import Any
 
 from markupsafe import Markup
 from PIL import Image
+from torch import Tensor
 
 from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
-from workbench.inspect.attention import Attention, Selection, attention
-from workbench.inspect.layout import backdrops
+from workbench.inspect.activations import Tokens, activations
+from workbench.inspect.attention import Attention, attention
+from workbench.inspect.layout import Layout, backdrops, layout_of
+from workbench.inspect.selection import Selection
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
 from workbench.runtime.answer import Spelling, regions_of
 from workbench.runtime.run import Run
@@ -112,6 +115,51 @@ class Result:
     ) -> Attention:
         """Where the model looked to write a word of the answer, a token, a slice of tokens, or all of it."""
         return attention(self._run, token, layers, heads, method)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """From pixels to token indices and back."""
+        return layout_of(self._run)
+
+    def activations(
+        self,
+        site: str,
+        layer: Selection = None,
+        tokens: Tokens = None,
+        *,
+        media: int = 0,
+        spatial: bool = False,
+    ) -> Tensor:
+        """The tensor at a site: float32 [prompt + answer tokens, ...]. See docs/tensors.md.
+
+        Several layers, or None for all, add a first axis. `spatial` lays one picture out as its grid.
+        """
+        return activations(self._run, site, layer, tokens, media, spatial)
+
+    def but(self, *edits: Any, **settings: Any) -> Result:
+        """The same request again, under edits or other settings."""
+        from workbench.inspect.rerun import rerun
+
+        return Result(rerun(self._run, edits, settings))
+
+    @cached_property
+    def control(self) -> Result:
+        """The same edits, with each region moved elsewhere."""
+        from workbench.inspect.rerun import control
+
+        return Result(control(self._run))
+
+    def scan(self, *args: Any, **options: Any) -> Any:
+        """Try an edit at each layer or region, and measure its effect."""
+        from workbench.inspect.scan import scan
+
+        return scan(self._run, *args, **options)
+
+    def verify(self, **options: Any) -> Any:
+        """Run transformers on the same request, and name the first stage that departs."""
+        from workbench.inspect.verify import verify
+
+        return verify(self._run, **options)
 
     def __repr__(self) -> str:
         return f"Result(text={self.text!r}, finish_reason={self._run.completions[0].finish_reason!r})"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,16 +9,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from workbench.checks import check_int, check_names
+from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.inspect.layout import backdrops, to_grid
+from workbench.inspect.selection import Selection, select
 from workbench.prompt import Span
 from workbench.runtime.answer import Spelling
 from workbench.runtime.run import Run
 from workbench.taps import Capture
 from workbench.viz import contact_sheet, draw_heat, html
-
-Selection = int | Iterable[int] | slice | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -69,13 +67,3 @@ def attention(
     grids = [torch.from_numpy(to_grid(span.visual, mean[span.indices])) for span in spans]
     text = "".join(spelling.pieces[token] for token in tokens)
     return Attention(text, weights, grids, sum(float(grid.sum()) for grid in grids), spans)
-
-
-def select(name: str, chosen: Selection, count: int) -> list[int]:
-    """Indices counted from 0, from one index, several, a slice, or None for all."""
-    if chosen is None or isinstance(chosen, slice):
-        chosen = range(count)[chosen or slice(None)]
-    listed = list(chosen) if isinstance(chosen, Iterable) else [chosen]
-    if not listed:
-        raise InputError(f"{name} is empty: give at least one of 0 to {count - 1}, or None for all.")
-    return [check_int(name, index, -count, count - 1) % count for index in listed]

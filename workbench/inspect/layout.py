@@ -2,25 +2,156 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
 import numpy as np
 from PIL import Image
 
-from workbench.prompt import Visual
+from workbench.checks import check_int
+from workbench.errors import InputError
+from workbench.grounding import Box
+from workbench.grounding.regions import XYXY, bounds
+from workbench.inspect.selection import Selection, select, select_media
+from workbench.prompt import Prompt, Visual
+from workbench.viz import html
+
+if TYPE_CHECKING:
+    from workbench.runtime.core import Runtime
+    from workbench.runtime.run import Run
+
+# For a tower whose tokens are not patches: [tokens, rows, cols], each token's attention over the patches.
+TokenMap = Callable[[Visual], np.ndarray | None]
+# In pixels. A cell that a box touches only by rounding does not overlap it.
+_SLACK = 1e-6
+# A token map costs a pass of the tower, so it is kept for as long as its picture is.
+_TOKEN_MAPS: WeakKeyDictionary[Visual, np.ndarray | None] = WeakKeyDictionary()
 
 
-def to_grid(visual: Visual, values: np.ndarray) -> np.ndarray:
-    """Lay one value per token out as `visual.grid_shape`, keeping the sum.
+class Layout:
+    """Which tokens stand for which pixels.
+
+    Where a resampler makes the tokens, each counts as lying on the patch that it attends to most.
+    """
+
+    def __init__(self, prompt: Prompt, token_map: TokenMap = lambda visual: None) -> None:
+        self._prompt = prompt
+        self._token_map = token_map
+
+    def tokens(self, box: Box | Sequence[float], media: int = 0, frames: Selection = None) -> list[int]:
+        """The prompt's tokens whose cells overlap a box, in pixels of the original.
+
+        Tiles and their overview both count. `frames` picks a video's time steps; the default is all.
+        """
+        span = self._prompt.spans[select_media(self._prompt, media)]
+        x1, y1, x2, y2 = bounds(box)
+        if x1 > x2 or y1 > y2:
+            raise InputError(f"The box {(x1, y1, x2, y2)} has its corners reversed: give (x1, y1, x2, y2).")
+        cells, steps = self._cells(span.visual)
+        low = np.array([x1, y1]) + _SLACK
+        # A line or a point belongs to the cells that it lies in.
+        high = np.maximum(np.array([x2, y2]) - _SLACK, low)
+        inside = ((cells[:, :2] <= high) & (low < cells[:, 2:])).all(1)
+        inside &= np.isin(steps, select("frames", frames, span.visual.views[0].frames))
+        return span.indices[inside].tolist()
+
+    def box(self, token: int) -> XYXY:
+        """A picture token's cell, in pixels of the original. It passes the edge if the picture was padded."""
+        media, row = self._find(token)
+        x1, y1, x2, y2 = self._cells(self._prompt.spans[media].visual)[0][row].tolist()
+        return x1, y1, x2, y2
+
+    def locate(self, token: int) -> tuple[int, int]:
+        """Which picture or video a token belongs to, and which of its time steps."""
+        media, row = self._find(token)
+        return media, int(self._cells(self._prompt.spans[media].visual)[1][row])
+
+    def __repr__(self) -> str:
+        return "Layout({})".format("; ".join(f"{row[1]} {row[3]}, tokens {row[4]}" for row in self._rows()))
+
+    def _repr_html_(self) -> str:
+        return html.fragment(html.table(["Media", "Kind", "Pixels", "Grid", "Tokens"], self._rows()))
+
+    def _rows(self) -> list[list[object]]:
+        return [
+            [
+                media,
+                span.visual.kind,
+                "{}x{}".format(*span.visual.source_size),
+                "x".join(map(str, span.visual.grid_shape)),
+                f"{span.start} to {span.stop - 1}",
+            ]
+            for media, span in enumerate(self._prompt.spans)
+        ]
+
+    def _find(self, token: int) -> tuple[int, int]:
+        token = check_int("token", token, 0)
+        for media, span in enumerate(self._prompt.spans):
+            if len(rows := np.flatnonzero(span.indices == token)):
+                return media, int(rows[0])
+        places = ", ".join(f"{span.start} to {span.stop - 1}" for span in self._prompt.spans) or "nowhere"
+        raise InputError(
+            f"Token {token} is not part of a picture, so it has no box. Pictures lie at {places}."
+        )
+
+    def _cells(self, visual: Visual) -> tuple[np.ndarray, np.ndarray]:
+        """Each token's xyxy, [tokens, 4], and time step."""
+        if (maps := self._token_map(visual)) is not None:
+            peaks = maps.reshape(len(maps), -1).argmax(1)
+            return cell_boxes(maps.shape[1:], (0, 0, *visual.extent))[peaks], np.zeros(len(maps), int)
+        cells = [np.tile(cell_boxes((v.rows, v.cols), v.rect), (v.frames, 1)) for v in visual.views]
+        steps = [np.arange(v.frames).repeat(v.rows * v.cols) for v in visual.views]
+        return np.concatenate(cells), np.concatenate(steps)
+
+
+def layout_of(run: Run) -> Layout:
+    return Layout(run.prompt, partial(token_map, run.runtime))
+
+
+def token_map(runtime: Runtime, visual: Visual) -> np.ndarray | None:
+    """None where tokens are patches, which needs no running model."""
+    if visual not in _TOKEN_MAPS:
+        maps = None
+        if getattr(runtime.family.build_tower(), "has_token_map", False):
+            maps = runtime.engine.call(lambda r: r.model.visual.token_map(visual, r.ops, r.dtype))
+        _TOKEN_MAPS[visual] = None if maps is None else maps.cpu().numpy()
+    return _TOKEN_MAPS[visual]
+
+
+def cell_boxes(shape: Sequence[int], rect: Sequence[float]) -> np.ndarray:
+    """[rows * cols, 4]: the xyxy of each cell of a grid laid over a rectangle."""
+    rows, cols = shape
+    xs, ys = np.linspace(rect[0], rect[2], cols + 1), np.linspace(rect[1], rect[3], rows + 1)
+    row, col = np.indices((rows, cols)).reshape(2, -1)
+    return np.stack([xs[col], ys[row], xs[col + 1], ys[row + 1]], 1)
+
+
+def token_order(visual: Visual) -> np.ndarray:
+    """Of `visual.grid_shape`: which of the visual's tokens lies in each cell. An overview has no place."""
+    view, (down, across) = visual.views[0], visual.tiling
+    order = np.arange(down * across * view.num_tokens).reshape(
+        view.frames, down, across, view.rows, view.cols
+    )
+    return order.swapaxes(2, 3).reshape(visual.grid_shape)
+
+
+def to_grid(visual: Visual, values: np.ndarray, maps: np.ndarray | None = None) -> np.ndarray:
+    """Lay values [..., tokens] out as [..., *visual.grid_shape], keeping the sum.
 
     Tiles are stitched together, and each cell of their overview is spread over the cells that it covers.
+    With a token map, each token is spread over the patches that it attends to.
     """
+    if maps is not None:
+        return np.tensordot(values, maps, 1)
+    grid = values[..., token_order(visual)]
     *tiles, overview = visual.views
-    if not tiles:
-        return values.reshape(visual.grid_shape)
-    down, across = visual.tiling
-    stitched = values[: -overview.num_tokens].reshape(down, across, overview.rows, overview.cols)
-    whole = values[-overview.num_tokens :].reshape(overview.rows, overview.cols)
-    spread = whole.repeat(down, 0).repeat(across, 1) / (down * across)
-    return stitched.swapaxes(1, 2).reshape(visual.grid_shape) + spread
+    if tiles:
+        down, across = visual.tiling
+        whole = values[..., -overview.num_tokens :].reshape(*values.shape[:-1], overview.rows, overview.cols)
+        grid += whole.repeat(down, -2).repeat(across, -1) / (down * across)
+    return grid
 
 
 def backdrops(visual: Visual) -> list[Image.Image]:

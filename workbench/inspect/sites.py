@@ -1,0 +1,67 @@
+"""The shapes of the tensors at each site, and whether a capture of them fits in memory."""
+
+from __future__ import annotations
+
+import torch
+
+from workbench.engine.config import free_memory
+from workbench.errors import InputError
+from workbench.inspect.selection import Selection, select
+from workbench.models.family import Family
+from workbench.prompt import Visual
+from workbench.taps import LAYERLESS_SITES, SITES
+
+# Of the host's free memory. Gathering the rows into one tensor may hold them twice.
+_SHARE = 0.45
+
+
+def layers_at(family: Family, site: str, chosen: Selection) -> list[int]:
+    if site in LAYERLESS_SITES:
+        if chosen is not None and chosen != 0:
+            raise InputError(f"{site!r} occurs once, so it has no layer {chosen!r}: leave the layer out.")
+        return [0]
+    return select("layer", chosen, family.tower_spec.depth if in_tower(site) else family.spec.layers)
+
+
+def in_tower(site: str) -> bool:
+    return site.startswith("vision.")
+
+
+def rows_in_tower(family: Family, site: str, visual: Visual) -> int:
+    if SITES[site][0] == "token":
+        return visual.num_tokens
+    tower = family.tower_spec
+    return -(-len(visual.pixels) // tower.frames) * tower.patches_per_step(visual)
+
+
+def row_shape(family: Family, site: str, keys: int) -> tuple[int, ...]:
+    """The axes after the first. `keys` is the length of an attention row."""
+    spec, tower = family.spec, family.tower_spec
+    if site == "vision.out":
+        return (spec.width * (1 + spec.deepstack),)
+    sizes = {
+        "width": tower.width if in_tower(site) else spec.width,
+        "head": tower.heads if in_tower(site) else spec.heads,
+        "kv_head": spec.kv_heads,
+        "channel": spec.head_dim,
+        "neuron": spec.mlp_width,
+        "vocabulary": spec.vocab_size,
+        "key": keys,
+    }
+    return tuple(sizes[axis] for axis in SITES[site][1:])
+
+
+def room() -> int:
+    """The most bytes that one capture may take."""
+    return int(free_memory(torch.device("cpu"))[0] * _SHARE)
+
+
+def check_fits(what: str, nbytes: int, remedy: str) -> None:
+    if nbytes > (limit := room()):
+        raise InputError(
+            f"{what} would take {_size(nbytes)}, and there is room for {_size(limit)}: {remedy}."
+        )
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"

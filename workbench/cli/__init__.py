@@ -1,4 +1,4 @@
-"""The `workbench` command. Each module here but `flags` is a subcommand, with `configure(parser)` and `run(args)`."""
+"""The `workbench` command. Each module but `flags` is a subcommand, with `configure` and `run`."""
 
 import argparse
 import sys

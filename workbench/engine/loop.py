@@ -175,7 +175,7 @@ class Engine:
         for chunk in chunks:
             chunk.sequence.started = chunk.sequence.started or now
         try:
-            self._runner.cache.reserve(self._scheduler.pool.size)
+            self._runner.reserve(self._scheduler.pool.size)
             tokens = self._runner.execute(chunks)
         except Exception as error:
             self._recover(chunks, error)
@@ -220,7 +220,7 @@ class Engine:
         """Retry each sequence of a failed step alone, so that only one that fails by itself is lost."""
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         self._scheduler.restart(self._new_pool())
-        self._runner.cache.clear()
+        self._runner.clear_cache()
         for chunk in chunks:
             chunk.sequence.suspect = True
         if len(chunks) == 1:

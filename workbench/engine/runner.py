@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.engine.encoder_cache import EncoderCache
+from workbench.engine.graphs import DecodeGraphs
 from workbench.engine.inputs import StepInputs
 from workbench.engine.job import Job
 from workbench.engine.kv_cache import KVCache
@@ -20,7 +21,7 @@ from workbench.engine.transfer import upload
 from workbench.layers.rotary import Rotary
 from workbench.layers.step import Step, Tapped
 from workbench.models.model import Model
-from workbench_kernels import Ops
+from workbench_kernels import Ops, PagedBatch
 
 # Logits for scores and captures are made this many rows at a time.
 _LOGIT_ROWS = 128
@@ -37,7 +38,18 @@ class Runner:
         self.cache = KVCache(model.spec, dtype, device)
         self.encoder_cache = EncoderCache(encoder_cache_bytes)
         self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
+        self.graphs: DecodeGraphs | None = None
         self.visuals_encoded = 0
+
+    def reserve(self, pages: int) -> None:
+        if self.graphs is not None and pages > self.cache.pages:
+            self.graphs.drop()
+        self.cache.reserve(pages)
+
+    def clear_cache(self) -> None:
+        if self.graphs is not None:
+            self.graphs.drop()
+        self.cache.clear()
 
     def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
         """Compute the chunks, and return the next token of each job that wants one."""
@@ -57,8 +69,10 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk[Job]], inputs: StepInputs) -> Tensor:
         """The normed last hidden states, [tokens, width]."""
+        if self.graphs is not None and self.graphs.serves(len(chunks)) and all(map(_is_plain_decode, chunks)):
+            return self.graphs.run(self._decode, inputs)
         tokens, batch = inputs.to(self.device)
-        embeddings = self.model.model.embed_tokens(tokens[0]).to(self.dtype)
+        embeddings = self._embed(tokens)
         deepstack = self._place_visuals(chunks, inputs.query_starts, embeddings)
         tapped = [
             Tapped(
@@ -67,10 +81,7 @@ class Runner:
             for row, chunk in enumerate(chunks)
             if (tapper := chunk.sequence.tapper) is not None
         ]
-        cos, sin = self.rotary(tokens[3:], tokens[2])
-        scale = self.rotary.query_scale(tokens[3:])
-        step = Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped, scale)
-        return self.model.model(embeddings, step)
+        return self.model.model(embeddings, self._step(tokens, batch, deepstack, tapped))
 
     def choose(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:
         """Sample from one row per job. The result, still on the device, is the step's only host read."""
@@ -82,6 +93,23 @@ class Runner:
                 ]
         top = max(job.request.params.logprobs or 0 for job in jobs)
         return summarise(logits, sample(logits, jobs), top)
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        return self.model.model.embed_tokens(tokens[0]).to(self.dtype)
+
+    def _step(
+        self,
+        tokens: Tensor,
+        batch: PagedBatch,
+        deepstack: Tensor | None = None,
+        tapped: Sequence[Tapped] = (),
+    ) -> Step:
+        cos, sin = self.rotary(tokens[3:], tokens[2])
+        scale = self.rotary.query_scale(tokens[3:])
+        return Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped, scale)
+
+    def _decode(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
+        return self.model.model(self._embed(tokens), self._step(tokens, batch))
 
     def _place_visuals(
         self, chunks: Sequence[Chunk[Job]], query_starts: Sequence[int], embeddings: Tensor
@@ -117,6 +145,8 @@ class Runner:
             features = self.model.visual.encode(
                 visual, self.ops, self.dtype, job.tapper if tapped else None, media
             )
+            if self.device.type == "cuda" and torch.cuda.is_initialized():
+                torch.cuda.current_stream().synchronize()  # or the time would be booked as prefill
             job.encode_seconds += perf_counter() - began
             self.visuals_encoded += 1
             if not tapped:
@@ -146,3 +176,9 @@ class Runner:
                 scored = logits[upload(np.flatnonzero(predicts[rows]), np.int64, self.device)]
                 for index, row in zip(following, summarise(scored, given, top).tolist()):
                     job.scores[index] = read_summary(row, top)
+
+
+def _is_plain_decode(chunk: Chunk[Job]) -> bool:
+    """One token, past the prompt and so past every picture, with no taps."""
+    job = chunk.sequence
+    return chunk.stop - chunk.start == 1 and chunk.start >= len(job.request.prompt) and job.tapper is None

@@ -13,6 +13,7 @@ import torch
 
 from workbench.checks import check_int, check_names
 from workbench.engine.config import Capacity, EngineConfig, free_memory
+from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
@@ -78,6 +79,9 @@ class Runtime:
         self.capacity = Capacity.plan(config, spec, compute, room)
         self.prompts = PromptBuilder(family, self.capacity.context, defaults, limits)
         runner = Runner(loaded, self.ops, compute, self.device, self.capacity.encoder_cache_bytes)
+        self.why_no_graphs = why_no_graphs(self.device, self.ops, config.enforce_eager)
+        if self.why_no_graphs is None:
+            runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, self.device)
         self.engine = Engine(runner, self.tokenizer, config, self.capacity)
         self._stop_engine = weakref.finalize(self, self.engine.close)
 

@@ -99,4 +99,10 @@ def explain(runtime: Runtime) -> Explanation:
         f"{facts['weights']} weights, computing in {facts['dtype']}, context {facts['max_model_len']:,}"
     ]
     lines += [f"  {op:<18}{choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
+    reason = runtime.why_no_graphs
+    if reason is None and not runtime.engine.closed:
+        reason = runtime.engine.call(lambda runner: runner.graphs.failure if runner.graphs else None)
+    lines.append(
+        f"CUDA graphs: off ({reason})" if reason else "CUDA graphs: on, for decode steps without taps"
+    )
     return Explanation("\n".join(lines))

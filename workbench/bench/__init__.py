@@ -1,0 +1,1 @@
+"""`workbench bench`: our engine beside others, turn about in one run."""

@@ -1,0 +1,75 @@
+"""Checkpoints with the shapes of real models and random weights, so that a benchmark needs no download."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+# Width, MLP width, layers, heads, KV heads, vocabulary, and whether the head is tied.
+SHAPES = {
+    "qwen2-vl-2b": (1536, 8960, 28, 12, 2, 151936, True),
+    "qwen2-vl-7b": (3584, 18944, 28, 28, 4, 152064, False),
+    "qwen2-vl-72b": (8192, 29568, 80, 64, 8, 152064, False),
+}
+_SHARD_BYTES = 2**30
+
+
+def write_metadata(name: str, folder: Path) -> None:
+    """Everything but the weights. The tokenizer and template are the shapes model's."""
+    from workbench import samples
+
+    toy = samples.shapes_model()
+    for file in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json":
+        (folder / file).write_bytes((toy / file).read_bytes())
+    width, mlp_width, layers, heads, kv_heads, vocabulary, tied = SHAPES[name]
+    config: dict[str, Any] = json.loads((toy / "config.json").read_bytes())
+    config |= {"dtype": "bfloat16", "tie_word_embeddings": tied}
+    config["vision_config"] |= {
+        "depth": 32,
+        "embed_dim": 1280,
+        "mlp_ratio": 4,
+        "num_heads": 16,
+        "hidden_size": width,
+    }
+    config["text_config"] |= {
+        "hidden_size": width,
+        "intermediate_size": mlp_width,
+        "num_hidden_layers": layers,
+        "layer_types": ["full_attention"] * layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocabulary,
+        "rope_parameters": {"mrope_section": [16, 24, 24], "rope_theta": 1e6, "rope_type": "default"},
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    processor = json.loads((toy / "preprocessor_config.json").read_bytes())
+    processor |= {"min_pixels": 4 * 28 * 28, "max_pixels": 16384 * 28 * 28}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def write_random_weights(folder: Path) -> None:
+    """Shard by shard. The values repeat with a prime period, which is far quicker than drawing them all."""
+    import torch
+    from safetensors.torch import save_file
+
+    from workbench.layers.slots import slots_of
+    from workbench.models.checkpoint import Checkpoint
+    from workbench.models.model import Model
+    from workbench.models.registry import family_of
+
+    family = family_of(Checkpoint.find(folder))
+    slots = slots_of(Model(family.spec, family.build_tower()))
+    noise = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
+    shard: dict[str, torch.Tensor] = {}
+    files: dict[str, str] = {}
+    for index, (name, slot) in enumerate(slots.items(), 1):
+        count = torch.Size(slot.shape).numel()
+        values = noise.roll(index * 1009).repeat(count // len(noise) + 1)[:count].view(slot.shape)
+        shard[name] = values + 1 if len(slot.shape) == 1 and name.endswith("weight") else values
+        if index == len(slots) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+            file = f"model-{index:05}.safetensors"
+            save_file(shard, folder / file, {"format": "pt"})
+            files |= dict.fromkeys(shard, file)
+            shard = {}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))

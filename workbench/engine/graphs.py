@@ -1,0 +1,142 @@
+"""CUDA graphs for decode steps, whose time would otherwise go to launching kernels."""
+
+from __future__ import annotations
+
+import warnings
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.engine.inputs import StepInputs
+from workbench.engine.transfer import upload
+from workbench_kernels import PAGE_SIZE, Ops, PagedBatch
+
+# From `StepInputs.to`'s pair to the last hidden states.
+Forward = Callable[[Tensor, PagedBatch], Tensor]
+# Record a function's device work. Returns the tensor that it writes, and the way to run it again.
+Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]]]
+
+_LARGEST_BUCKET = 512
+
+
+def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool) -> str | None:
+    if device.type != "cuda":
+        return "they need a card"
+    if enforce_eager:
+        return "enforce_eager=True"
+    if ops.choices["paged_attention"].backend != "triton":
+        return "the reference attention reads lengths on the host"
+    return None
+
+
+class CudaRecorder:
+    """Its graphs share one memory pool. That is safe, as a result is used before the next step runs."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], object]]:
+        # cuBLAS sets itself up per stream, which has to happen before the capture.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            function()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as a notebook's own, may go on using the card meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            output = function()
+        return output, graph.replay
+
+
+@dataclass
+class _Bucket:
+    tokens: Tensor
+    batch: PagedBatch
+    recorded: tuple[Tensor, Callable[[], object]] | None = None
+
+
+class DecodeGraphs:
+    """One graph per batch size, recorded at first use. Smaller batches are padded on the spare page.
+
+    Every block table is as wide as the whole context, so a graph holds at any length.
+    """
+
+    def __init__(
+        self,
+        max_seqs: int,
+        context: int,
+        device: torch.device,
+        new_recorder: Callable[[], Recorder] = CudaRecorder,
+    ) -> None:
+        largest = min(max_seqs, _LARGEST_BUCKET)
+        self.sizes = [size for size in (1, 2, 4, *range(8, largest, 8)) if size < largest] + [largest]
+        self.failure: str | None = None  # why graphs were given up
+        self._pages = -(-context // PAGE_SIZE)
+        self._device = device
+        self._new_recorder = new_recorder
+        self._recorder: Recorder | None = None
+        self._buckets: dict[int, _Bucket] = {}
+
+    def serves(self, sequences: int) -> bool:
+        return self.failure is None and sequences <= self.sizes[-1]
+
+    def drop(self) -> None:
+        """Graphs hold the KV cache's addresses, so they must go whenever it moves."""
+        self._buckets.clear()
+        self._recorder = None
+
+    def run(self, forward: Forward, inputs: StepInputs) -> Tensor:
+        """A step of one token per sequence. The result is valid until the next call."""
+        count = len(inputs.context_lens)
+        bucket = self._filled(self.sizes[bisect_left(self.sizes, count)], inputs)
+        if bucket.recorded is None:
+            return self._record(forward, bucket)[:count]
+        output, replay = bucket.recorded
+        replay()
+        return output[:count]
+
+    def _filled(self, size: int, inputs: StepInputs) -> _Bucket:
+        device = self._device
+        if size not in self._buckets:
+            table = torch.zeros(size, self._pages, dtype=torch.int32, device=device)
+            starts = torch.arange(size + 1, dtype=torch.int32, device=device)
+            lens = torch.ones(size, dtype=torch.int32, device=device)
+            batch = PagedBatch(table, starts, lens, tuple(range(size + 1)), (1,) * size, size)
+            tokens = torch.zeros(len(inputs.tokens), size, dtype=torch.int64, device=device)
+            self._buckets[size] = _Bucket(tokens, batch)
+        bucket, (count, width) = self._buckets[size], inputs.block_table.shape
+        # Column 0 is the context length. A padding row is one token, in slot 0 of page 0.
+        rows = np.zeros((size, 1 + width), dtype=np.int32)
+        rows[:count, 0], rows[count:, 0], rows[:count, 1:] = inputs.context_lens, 1, inputs.block_table
+        uploaded = upload(rows, np.int32, device)
+        bucket.batch.context_lens.copy_(uploaded[:, 0])
+        bucket.batch.block_table[:, :width].copy_(uploaded[:, 1:])
+        bucket.tokens.copy_(upload(np.pad(inputs.tokens, ((0, 0), (0, size - count))), np.int64, device))
+        return bucket
+
+    def _record(self, forward: Forward, bucket: _Bucket) -> Tensor:
+        """Run the step eagerly, record it, and keep the graph only if it replays to the same values.
+
+        A step writes the same keys to the same slots however often it runs.
+        """
+        expected = forward(bucket.tokens, bucket.batch)
+        try:
+            self._recorder = self._recorder or self._new_recorder()
+            output, replay = self._recorder(lambda: forward(bucket.tokens, bucket.batch))
+            output.fill_(torch.nan)
+            replay()
+            # cuBLAS may pick another algorithm under capture, so allow for rounding.
+            slack = 16 * torch.finfo(output.dtype).eps * float(expected.float().nan_to_num().abs().max())
+            if not torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True):
+                raise RuntimeError("its replay differs from the eager step")
+            bucket.recorded = output, replay
+        except RuntimeError as error:
+            self.failure = f"the graph for {len(expected)} sequences failed: {error}"
+            self.drop()
+            warnings.warn(f"Decoding without CUDA graphs, which is slower: {self.failure}", stacklevel=2)
+        return expected

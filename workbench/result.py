@@ -14,6 +14,7 @@ from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.inspect.activations import Tokens, activations
 from workbench.inspect.attention import Attention, attention
+from workbench.inspect.capture import captured
 from workbench.inspect.layout import Layout, backdrops, layout_of
 from workbench.inspect.selection import Selection
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
@@ -135,6 +136,11 @@ class Result:
         Several layers, or None for all, add a first axis. `spatial` lays one picture out as its grid.
         """
         return activations(self._run, site, layer, tokens, media, spatial)
+
+    @property
+    def captured(self) -> dict[str, Tensor]:
+        """The tensors that `capture=` declared, by name. Streamed ones are read back from their file."""
+        return captured(self._run)
 
     def but(self, *edits: Any, **settings: Any) -> Result:
         """The same request again, under edits or other settings."""

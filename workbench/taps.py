@@ -49,6 +49,8 @@ class Tap:
     def __post_init__(self) -> None:
         if self.site not in SITES:
             raise unknown_name("site", self.site, SITES)
+        if self.tokens is not None and (np.diff(self.tokens) <= 0).any():
+            object.__setattr__(self, "tokens", np.unique(self.tokens))
 
     @property
     def in_vision(self) -> bool:
@@ -61,7 +63,12 @@ class Tap:
         """Which entries of `indices` this tap addresses."""
         if self.tokens is None:
             return np.arange(len(indices))
-        return np.flatnonzero(np.isin(indices, self.tokens))
+        # A search, because this runs at every layer of every step, and `tokens` may span the context.
+        before, through = (
+            np.searchsorted(self.tokens, indices),
+            np.searchsorted(self.tokens, indices, "right"),
+        )
+        return np.flatnonzero(before < through)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

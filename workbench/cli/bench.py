@@ -1,0 +1,74 @@
+"""Measure speed and memory beside transformers, and vLLM where it is installed.
+
+Run it with nothing else running. Only ratios within one run mean much.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from workbench.bench import shapes
+from workbench.bench.table import Table
+from workbench.checks import check_int
+from workbench.cli import flags
+from workbench.errors import InputError
+
+_SUITES = ("generation", "preprocessing", "scaling")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", nargs="?", choices=_SUITES, default="generation", help="default: generation")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--model", help="a hub name, a folder, or shapes")
+    source.add_argument(
+        "--shape", choices=shapes.SHAPES, help="random weights of a real shape (default: qwen2-vl-2b)"
+    )
+    parser.add_argument(
+        "--against",
+        nargs="*",
+        metavar="ENGINE",
+        help="transformers-float32, transformers-bfloat16, transformers-float16 or vllm; the first "
+        "is the base",
+    )
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes (default: 3)")
+    parser.add_argument("--steps", type=int, default=16, help="decode steps to time (default: 16)")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
+    flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
+
+
+def run(args: argparse.Namespace) -> None:
+    from workbench.doctor.environment import hardware
+
+    check_int("--rounds", args.rounds, 1)
+    check_int("--steps", args.steps, 1)
+    if args.against is not None and args.suite != "generation":
+        raise InputError(f"--against applies to the generation suite: leave it out for {args.suite}.")
+    with tempfile.TemporaryDirectory(prefix="workbench-bench-") as scratch:
+        table = _measure(args, Path(scratch))
+        table.title = table.title.replace(f"{scratch}/", "random ")
+    table.notes.append(hardware())
+    print(json.dumps(asdict(table), indent=2) if args.json else table)
+
+
+def _measure(args: argparse.Namespace, scratch: Path) -> Table:
+    from workbench.bench import generation, preprocessing, scaling
+
+    settings, model = flags.given(args, flags.MODEL_FLAGS), args.model
+    if model is None:
+        folder = scratch / (args.shape or "qwen2-vl-2b")
+        folder.mkdir()
+        shapes.write_metadata(folder.name, folder)
+        model = str(folder)
+    if args.suite == "preprocessing":
+        if args.model or settings:
+            raise InputError("The preprocessing suite runs no model: leave out --model and the engine flags.")
+        return preprocessing.compare(folder, scratch, args.rounds)
+    if args.model is None:
+        shapes.write_random_weights(folder)
+    if args.suite == "scaling":
+        return scaling.measure(model, settings, args.steps)
+    return generation.compare(model, settings, args.against, args.rounds, args.steps)

@@ -1,0 +1,148 @@
+"""One cell of a sweep, read from its saved record."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from PIL import Image
+
+from workbench.errors import InputError
+from workbench.grounding import Box, Point
+from workbench.sweep.folder import Record, RunFolder
+from workbench.viz import draw_boxes, html
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+class Cell:
+    """A request and its answer, with no model behind it. One that failed has an `error` and no text."""
+
+    def __init__(self, record: Record, folder: RunFolder) -> None:
+        self._record, self._folder = record, folder
+        self._answer: Record = record.get("answer", {})
+
+    @property
+    def question(self) -> str:
+        """The prompt as it was asked, with a dataset's values filled in."""
+        return self._record["prompt"]
+
+    @property
+    def media(self) -> list[str]:
+        """The names of its pictures and videos."""
+        return [item["name"] for item in self._record["media"]]
+
+    @property
+    def expected(self) -> str | list[str] | None:
+        """The right answer, or several that all count."""
+        return self._record.get("expected")
+
+    @property
+    def expected_box(self) -> tuple[float, ...] | None:
+        return _tuples(self._record.get("expected_box"))
+
+    @property
+    def columns(self) -> dict[str, Any]:
+        """The other columns of its dataset row."""
+        return dict(self._record.get("columns", {}))
+
+    @property
+    def error(self) -> str | None:
+        return self._record.get("error")
+
+    @property
+    def scores(self) -> dict[str, float | None]:
+        return dict(self._record.get("scores", {}))
+
+    @property
+    def text(self) -> str:
+        return self._answer.get("text", "")
+
+    @property
+    def tokens(self) -> list[str]:
+        """The text of each answer token, special ones included."""
+        return list(self._answer.get("tokens", []))
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._answer.get("token_ids", []))
+
+    @property
+    def boxes(self) -> list[Box]:
+        """In pixels of the upright original. With several pictures, of the last."""
+        return [_region(Box, saved) for saved in self._answer.get("boxes", [])]
+
+    @property
+    def points(self) -> list[Point]:
+        return [_region(Point, saved) for saved in self._answer.get("points", [])]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The model, sampling and media settings that took effect."""
+        settings = copy.deepcopy(self._answer.get("settings", {}))
+        # JSON has neither tuples nor numbers as keys.
+        for item in settings.get("media", []):
+            item |= {name: tuple(item[name]) for name in ("source_size", "size")}
+        if settings:
+            settings["logit_bias"] = {int(token): bias for token, bias in settings["logit_bias"].items()}
+        return settings
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """Seconds per stage, and their total. In a batch, a stage's time is shared with the neighbours."""
+        return dict(self._answer.get("timings", {}))
+
+    @property
+    def captured(self) -> dict[str, np.ndarray]:
+        """What the sweep's `capture=` collected, read from the run's folder."""
+        from safetensors.numpy import load_file
+
+        if not self._answer.get("captured"):
+            return {}
+        path = self._folder.activations(self._record["id"])
+        if not path.is_file():
+            raise InputError(f"{path} is missing: run the sweep again to restore it.")
+        return load_file(path)
+
+    def draw(self) -> Image.Image:
+        """The boxes and points on the saved copy of the picture, at the original's size."""
+        if (picture := self._preview()) is None:
+            raise InputError(f"This cell has no picture to draw on. {self.error or ''}".strip())
+        return draw_boxes(
+            picture.resize(self._source_size, Image.Resampling.LANCZOS), self.boxes, self.points
+        )
+
+    def __repr__(self) -> str:
+        return f"Cell(error={self.error!r})" if self.error else f"Cell(text={self.text!r})"
+
+    def _repr_html_(self) -> str:
+        figures = [] if self._preview() is None else [html.figure(self.draw(), max_side=640)]
+        facts = {name: f"{value:.3g}" for name, value in self.scores.items() if value is not None}
+        facts |= {"Failed": self.error} if self.error else {"Answer": f"{len(self.tokens):,} tokens"}
+        title = self.settings.get("model", "")
+        return html.fragment(html.card(title, self.question, self.text, figures, facts))
+
+    @property
+    def _source_size(self) -> tuple[int, int]:
+        return _tuples(self._answer["settings"]["media"][-1]["source_size"])
+
+    def _preview(self, media: int = -1) -> Image.Image | None:
+        """None if there is no picture, or its copy has been deleted."""
+        if not (names := self._answer.get("previews")):
+            return None
+        path = self._folder.preview(names[media])
+        try:
+            with Image.open(path, formats=["JPEG"]) as picture:
+                return picture.convert("RGB")
+        except OSError:
+            return None
+
+
+def _region(kind: Any, saved: Record) -> Any:
+    return kind(**{field.name: _tuples(saved[field.name]) for field in fields(kind) if field.name in saved})
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

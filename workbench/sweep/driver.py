@@ -1,0 +1,136 @@
+"""Run a sweep: plan it, take up what is saved, and answer, score and save the rest."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from workbench.checks import check_bool, check_names
+from workbench.errors import EngineError, InputError
+from workbench.runtime.core import Runtime
+from workbench.sweep.answers import LiveCell
+from workbench.sweep.cell import Cell
+from workbench.sweep.effects import idle_axes
+from workbench.sweep.folder import Record, RunFolder, Scratch
+from workbench.sweep.local import Outcome, answer_all
+from workbench.sweep.plan import Task, plan_sweep
+from workbench.sweep.provenance import check_resumable, describe_model, describe_session
+from workbench.sweep.results import Sweep
+from workbench.sweep.saved import SavedRun
+from workbench.sweep.scores import Scorer
+
+
+def run_sweep(
+    runtime: Runtime,
+    media: Any = None,
+    prompt: Any = None,
+    *,
+    dataset: Any = None,
+    expected: Any = None,
+    score: Any = None,
+    out: str | os.PathLike[str] | None = None,
+    capture: Any = (),
+    executor: str = "local",
+    workers: int | None = None,
+    use_tqdm: bool = True,
+    **settings: Any,
+) -> Sweep:
+    """Answer every combination of the listed media, prompts and settings. See docs/sweeps.md."""
+    check_names("executor", [executor], ("local", "ray"))
+    check_bool("use_tqdm", use_tqdm)
+    if workers is not None and executor != "ray":
+        raise InputError(f"workers={workers!r} needs executor='ray': add that, or remove workers.")
+    if runtime.engine.closed:
+        raise EngineError("This model has been closed: load it again.")
+    folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
+    plan = plan_sweep(media, prompt, dataset, expected, settings)
+    for needed in scorer.required:
+        if not any(needed in task.record for task in plan.tasks):
+            what = needed.replace("_", " ") if "_" in needed else "expected answer"
+            raise InputError(f"score={score!r} needs an {what}: give expected=, or a dataset that has one.")
+    header = {
+        "model": describe_model(runtime),
+        "axes": plan.axes,
+        "cells": len(plan.tasks),
+        "capture": [],
+        "seed": runtime.seeds.getrandbits(31),
+        "sessions": [describe_session(runtime) | {"executor": executor}],
+    }
+
+    with folder.locked():
+        answers = _take_up(folder, header, plan.tasks)
+        tasks = {task.id: task.seeded(header["seed"]) for task in plan.tasks}
+
+        def cell(record: Record) -> Cell:
+            if "answer" not in record:
+                return Cell(record, folder)
+            return LiveCell(record, folder, runtime, tasks[record["id"]])
+
+        def scored(task: Task, answer: Record) -> Record:
+            record = task.record | {"answer": answer}
+            return record | {"scores": scorer(cell(record))}
+
+        records = {key: task.record for key, task in tasks.items() if "error" in task.record}
+        records |= {key: scored(tasks[key], answer) for key, answer in answers.items()}
+        folder.start(header, records.values())
+        left = [task for task in tasks.values() if task.id not in records]
+        outcomes = answer_all(runtime, left)
+        first_error = None
+        bar = tqdm(
+            None, "Sweep", len(tasks), initial=len(records), unit="cell", delay=1, disable=not use_tqdm
+        )
+        with closing(outcomes), bar:
+            for outcome in outcomes:
+                task = tasks[outcome.id]
+                _save_files(folder, outcome)
+                if outcome.answer is None:
+                    first_error = first_error or outcome.error
+                    records[task.id] = task.record | {"error": str(outcome.error)}
+                else:
+                    records[task.id] = scored(task, outcome.answer)
+                folder.add_cell(records[task.id])
+                bar.update()
+
+    ordered = [records[key] for key in tasks]
+    errors = [record["error"] for record in ordered if "error" in record]
+    if first_error is not None and dataset is None and len(errors) == len(ordered):
+        raise first_error
+    run = SavedRun(folder, folder.read_header(), ordered, cell)
+    if errors:
+        warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
+    for message in idle_axes(run):
+        warnings.warn(message, stacklevel=3)
+    return Sweep([run])
+
+
+def _take_up(folder: RunFolder, header: Record, tasks: Sequence[Task]) -> dict[str, Record]:
+    """The answers that the folder holds already, by cell. The header takes over its seed and sessions."""
+    if not folder.exists():
+        return {}
+    saved = folder.read_header()
+    answered = [record for record in folder.read_cells() if "answer" in record]
+    if not answered:
+        return {}
+    check_resumable(folder.path, saved, header, answered, tasks)
+    header["seed"] = saved["seed"]
+    answers = {
+        record["id"]: record["answer"]
+        for record in answered
+        if not record["answer"].get("captured") or folder.activations(record["id"]).is_file()
+    }
+    has_work = any(task.id not in answers and "error" not in task.record for task in tasks)
+    header["sessions"] = saved["sessions"] + (header["sessions"] if has_work else [])
+    return answers
+
+
+def _save_files(folder: RunFolder, outcome: Outcome) -> None:
+    for name, data in outcome.previews.items():
+        if not folder.preview(name).exists():
+            folder.add_file(folder.preview(name), data)
+    if outcome.activations is not None:
+        folder.add_file(folder.activations(outcome.id), outcome.activations)

@@ -79,12 +79,19 @@ def picture_and_video(folder):
 def frame_list(folder):
     """Five frames, so the last is repeated.
 
-    qwen-vl-utils 0.0.14 rounds the sides of listed frames to 56 where it means 28. Multiples of 56 are
-    resized alike either way.
+    qwen-vl-utils 0.0.14 rounds the sides of listed frames to two cells where it means one. These sides
+    come to an even number of cells of 28 pixels or of 32, so they are resized alike either way.
     """
     frames = moving_texture(200, 130, 5, seed=7)
-    clip = {"type": "video", "video": frames, "resized_height": 112, "resized_width": 168}
+    clip = {"type": "video", "video": frames, "resized_height": 120, "resized_width": 180}
     return [user(clip, "Describe the video.")]
+
+
+def several_rates(folder):
+    """One clip at three rates, none a whole number of positions a pair, each straight after some text."""
+    small = {"seed": 10, "min_pixels": 4 * 28 * 28, "max_pixels": 8 * 28 * 28}
+    slow, usual, fast = (video_part(folder, 128, 64, 6, 30, fps=fps, **small) for fps in (0.7, 3.0, 5.0))
+    return [user("Slow:", slow, "Then ", usual, "\n", fast, "Are they the same?")]
 
 
 def wide_picture(folder):
@@ -104,7 +111,7 @@ def long_video(folder):
 
 SHORT_CASES = {
     case.__name__: case
-    for case in (one_picture, several_turns, video_then_text, picture_and_video, frame_list)
+    for case in (one_picture, several_turns, video_then_text, picture_and_video, frame_list, several_rates)
 }
 LONG_CASES = {case.__name__: case for case in (wide_picture, long_text, long_video)}
 CASES = SHORT_CASES | LONG_CASES

@@ -31,10 +31,7 @@ IDEFICS3_SPECIALS = [
     *(f"<row_{row}_col_{col}>" for row in range(1, 7) for col in range(1, 7)),
     *("<fake_token_around_image>", "<image>", "<end_of_utterance>"),
 ]
-QWEN_TEMPLATE = (
-    "{% if messages[0].role != 'system' %}"
-    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
-    "{% endif %}"
+QWEN3_TEMPLATE = (
     "{% for turn in messages %}<|im_start|>{{ turn.role }}\n"
     "{% if turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
     "{% if part.type in ('image', 'image_url') %}<|vision_start|><|image_pad|><|vision_end|>"
@@ -43,6 +40,11 @@ QWEN_TEMPLATE = (
     "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+QWEN_TEMPLATE = (
+    "{% if messages[0].role != 'system' %}"
+    "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    "{% endif %}"
+) + QWEN3_TEMPLATE
 IDEFICS3_TEMPLATE = (
     "<|im_start|>{% for turn in messages %}{{ turn.role | capitalize }}:"
     "{% if turn.content is string %}{{ ' ' + turn.content }}{% else %}{% for part in turn.content %}"
@@ -60,6 +62,24 @@ TEXT_SIZES = {
 }
 # Heads of 40 are no power of two, like the real 80, at half the cost on a large picture.
 QWEN2_VL_VISION_SIZES = {"depth": 2, "embed_dim": 80, "num_heads": 2, "mlp_ratio": 2}
+# The MLP's width is no multiple of 8, like the real 3420.
+QWEN2_5_VL_VISION = {
+    "depth": 3,
+    "hidden_size": 80,
+    "intermediate_size": 108,
+    "num_heads": 2,
+    "fullatt_block_indexes": [1],
+    "window_size": 112,
+    "tokens_per_second": 2,
+}
+QWEN3_VL_VISION = {
+    "depth": 3,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_heads": 2,
+    "deepstack_visual_indexes": [0, 1],
+    "num_position_embeddings": 144,
+}
 IDEFICS3_VISION_SIZES = {
     "hidden_size": 48,
     "intermediate_size": 96,
@@ -75,6 +95,7 @@ QWEN_PIXELS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
     "image_std": [0.26862954, 0.26130258, 0.27577711],
 }
+QWEN3_PIXELS = QWEN_PIXELS | {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 MIN_PIXELS, MAX_PIXELS = 3136, 12845056
 
 
@@ -85,56 +106,67 @@ def build_qwen2_vl(folder, *, layout="published", tied=True, dtype=torch.bfloat1
     a nested config, transformers' module names, one file, processor_config.json and chat_template.jinja.
     `sizes` overrides max_position_embeddings and any key of TEXT_SIZES or QWEN2_VL_VISION_SIZES.
     """
-    if layout not in ("published", "current"):
-        raise ValueError(f"layout={layout!r}: give 'published' or 'current'")
     vision = {name: sizes.pop(name, default) for name, default in QWEN2_VL_VISION_SIZES.items()}
-    text = _override(TEXT_SIZES | {"max_position_embeddings": 32768}, sizes)
+    text = _qwen_text(sizes)
+    vision |= {"hidden_size": text["hidden_size"]}
+    return _build_qwen2(Path(folder), "qwen2_vl", "Qwen2VL", text, vision, layout, tied, dtype, seed)
+
+
+def build_qwen2_5_vl(
+    folder, *, layout="published", tied=True, dtype=torch.bfloat16, seed=0, vision=None, **sizes
+) -> Path:
+    """A Qwen2.5-VL, as `build_qwen2_vl`. `vision` overrides keys of QWEN2_5_VL_VISION."""
+    text = _qwen_text(sizes)
+    vision = _override(QWEN2_5_VL_VISION, vision or {})
+    vision |= {"hidden_act": "silu", "out_hidden_size": text["hidden_size"]}
+    return _build_qwen2(Path(folder), "qwen2_5_vl", "Qwen2_5_VL", text, vision, layout, tied, dtype, seed)
+
+
+def build_qwen3_vl(folder, *, tied=True, dtype=torch.bfloat16, seed=0, vision=None, **sizes) -> Path:
+    """A Qwen3-VL as published, with three layers. `vision` overrides keys of QWEN3_VL_VISION.
+
+    As in the 4B release, head_dim is not hidden_size / heads.
+    """
     folder = Path(folder)
-    ids = _write_tokenizer(folder, hf.Qwen2Tokenizer, QWEN_SPECIALS, eos_token="<|im_end|>", unk_token=None)
-    frequencies = text["hidden_size"] // text["num_attention_heads"] // 2
-    spatial = frequencies * 3 // 8
-    config = text | {
-        "architectures": ["Qwen2VLForConditionalGeneration"],
-        "model_type": "qwen2_vl",
-        "torch_dtype": str(dtype).removeprefix("torch."),
+    ids = _write_qwen_tokenizer(folder)
+    text = _qwen_text({"num_hidden_layers": 3} | sizes) | {
+        "model_type": "qwen3_vl_text",
+        "dtype": str(dtype).removeprefix("torch."),
+        "attention_bias": False,
+        "head_dim": 64,
+        "rope_theta": 5000000,
+        "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [12, 10, 10]},
         "tie_word_embeddings": tied,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-6,
-        "rope_theta": 1e6,
-        "rope_scaling": {"type": "mrope", "mrope_section": [frequencies - 2 * spatial, spatial, spatial]},
-        "sliding_window": 32768,
-        "use_sliding_window": False,
-        "bos_token_id": ids["<|endoftext|>"],
-        "eos_token_id": ids["<|im_end|>"],
-        "vision_start_token_id": ids["<|vision_start|>"],
-        "vision_end_token_id": ids["<|vision_end|>"],
-        "vision_token_id": ids["<|vision_pad|>"],
-        "image_token_id": ids["<|image_pad|>"],
-        "video_token_id": ids["<|video_pad|>"],
-        "vision_config": vision
-        | {
-            "hidden_size": text["hidden_size"],
-            "in_chans": 3,
-            "patch_size": 14,
-            "spatial_patch_size": 14,
-            "spatial_merge_size": 2,
-            "temporal_patch_size": 2,
-        },
+        "bos_token_id": ids.pop("bos_token_id"),
+        "eos_token_id": ids.pop("eos_token_id"),
+    }
+    vision = _override(QWEN3_VL_VISION, vision or {}) | {
+        "model_type": "qwen3_vl",
+        "hidden_act": "gelu_pytorch_tanh",
+        "out_hidden_size": text["hidden_size"],
+        "in_channels": 3,
+        "patch_size": 16,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+    }
+    config = ids | {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "tie_word_embeddings": tied,
+        "text_config": text,
+        "vision_config": vision,
     }
     _write_json(folder / "config.json", config)
-    generation = {
-        "bos_token_id": ids["<|endoftext|>"],
-        "pad_token_id": ids["<|endoftext|>"],
-        "eos_token_id": [ids["<|im_end|>"], ids["<|endoftext|>"]],
-        "do_sample": True,
-        "temperature": 0.01,
-        "top_k": 1,
-        "top_p": 0.001,
-        "repetition_penalty": 1.0,
-    }
-    _write_json(folder / "generation_config.json", generation)
-    weights = _random_weights(folder, tied, dtype, seed)
-    (_write_qwen_published if layout == "published" else _write_qwen_current)(folder, weights)
+    _write_qwen_generation(folder, text, temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.0)
+    pixels = QWEN3_PIXELS | {"processor_class": "Qwen3VLProcessor"}
+    pictures = {"size": {"shortest_edge": 65536, "longest_edge": 16777216}}
+    videos = {"size": {"shortest_edge": 4096, "longest_edge": 25165824}}
+    pictures["image_processor_type"] = "Qwen2VLImageProcessorFast"
+    videos["video_processor_type"] = "Qwen3VLVideoProcessor"
+    _write_json(folder / "preprocessor_config.json", pixels | pictures)
+    _write_json(folder / "video_preprocessor_config.json", pixels | videos)
+    _write_json(folder / "chat_template.json", {"chat_template": QWEN3_TEMPLATE})
+    _write_weights(folder, _random_weights(folder, tied, dtype, seed), shards=1)
     return folder
 
 
@@ -191,8 +223,63 @@ def build_idefics3(folder, *, dtype=torch.bfloat16, seed=0, **sizes) -> Path:
     return folder
 
 
-def _write_qwen_published(folder, weights):
-    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": "Qwen2VLProcessor"}
+def _qwen_text(sizes):
+    text = _override(TEXT_SIZES | {"max_position_embeddings": 32768}, sizes)
+    return text | {"hidden_act": "silu", "rms_norm_eps": 1e-6}
+
+
+def _build_qwen2(folder, model_type, prefix, text, vision, layout, tied, dtype, seed):
+    """What Qwen2-VL and Qwen2.5-VL share. `prefix` starts the names of transformers' classes."""
+    if layout not in ("published", "current"):
+        raise ValueError(f"layout={layout!r}: give 'published' or 'current'")
+    frequencies = text["hidden_size"] // text["num_attention_heads"] // 2
+    spatial = frequencies * 3 // 8
+    patches = {"patch_size": 14, "spatial_patch_size": 14, "spatial_merge_size": 2, "temporal_patch_size": 2}
+    config = text | _write_qwen_tokenizer(folder)
+    config |= {
+        "architectures": [f"{prefix}ForConditionalGeneration"],
+        "model_type": model_type,
+        "torch_dtype": str(dtype).removeprefix("torch."),
+        "tie_word_embeddings": tied,
+        "rope_theta": 1e6,
+        "rope_scaling": {"type": "mrope", "mrope_section": [frequencies - 2 * spatial, spatial, spatial]},
+        "sliding_window": 32768,
+        "use_sliding_window": False,
+        "vision_config": vision | patches | {"in_chans": 3},
+    }
+    _write_json(folder / "config.json", config)
+    if model_type == "qwen2_vl":
+        _write_qwen_generation(folder, config, temperature=0.01, top_k=1, top_p=0.001, repetition_penalty=1.0)
+    else:
+        _write_qwen_generation(folder, config, temperature=1e-6, repetition_penalty=1.05)
+    write = _write_qwen_published if layout == "published" else _write_qwen_current
+    write(folder, _random_weights(folder, tied, dtype, seed), f"{prefix}Processor")
+    return folder
+
+
+def _write_qwen_tokenizer(folder):
+    """Returns the ids that config.json states."""
+    ids = _write_tokenizer(folder, hf.Qwen2Tokenizer, QWEN_SPECIALS, eos_token="<|im_end|>", unk_token=None)
+    roles = {
+        "bos": "endoftext",
+        "eos": "im_end",
+        "vision_start": "vision_start",
+        "vision_end": "vision_end",
+        "vision": "vision_pad",
+        "image": "image_pad",
+        "video": "video_pad",
+    }
+    return {f"{role}_token_id": ids[f"<|{name}|>"] for role, name in roles.items()}
+
+
+def _write_qwen_generation(folder, config, **sampling):
+    bos, eos = config["bos_token_id"], config["eos_token_id"]
+    ids = {"bos_token_id": bos, "pad_token_id": bos, "eos_token_id": [eos, bos]}
+    _write_json(folder / "generation_config.json", ids | {"do_sample": True} | sampling)
+
+
+def _write_qwen_published(folder, weights, processor_class):
+    classes = {"image_processor_type": "Qwen2VLImageProcessor", "processor_class": processor_class}
     limits = {"min_pixels": MIN_PIXELS, "max_pixels": MAX_PIXELS}
     _write_json(folder / "preprocessor_config.json", QWEN_PIXELS | limits | classes)
     _write_json(folder / "chat_template.json", {"chat_template": QWEN_TEMPLATE})
@@ -203,7 +290,7 @@ def _write_qwen_published(folder, weights):
     _write_weights(folder, renamed, shards=2)
 
 
-def _write_qwen_current(folder, weights):
+def _write_qwen_current(folder, weights, processor_class):
     hf.AutoConfig.from_pretrained(folder).save_pretrained(folder)
     # Written out here because transformers cannot build, and so cannot save, a processor without torchvision.
     pixels = QWEN_PIXELS | {
@@ -213,7 +300,7 @@ def _write_qwen_current(folder, weights):
         **dict.fromkeys(("do_convert_rgb", "do_normalize", "do_rescale", "do_resize"), True),
     }
     processor = {
-        "processor_class": "Qwen2VLProcessor",
+        "processor_class": processor_class,
         "image_processor": pixels | {"image_processor_type": "Qwen2VLImageProcessor"},
         "video_processor": pixels | {"video_processor_type": "Qwen2VLVideoProcessor"},
     }
@@ -228,7 +315,7 @@ def _write_tokenizer(folder, tokenizer_class, specials, **roles):
     merges = []
     # Byte-level BPE spells a space Ġ and a newline Ċ. The last few merge across the seams of a template,
     # so a prompt that is tokenized piece by piece gets other ids than the whole.
-    for word in [*(f"Ġ{word}" for word in WORDS), "system", "user", "assistant", "),(", "ĊĊ", ".Ċ"]:
+    for word in [*(f"Ġ{word}" for word in WORDS), "system", "user", "assistant", "),(", "ĊĊ", ".Ċ", "Ġ<"]:
         for length in range(2, len(word) + 1):
             if word[:length] not in vocab:
                 vocab[word[:length]] = len(vocab)
@@ -270,10 +357,12 @@ def _random_weights(folder, tied, dtype, seed):
             weight = noise / 10 + name.endswith("weight")
         else:
             weight = noise / blank[0].numel() ** 0.5
-            if re.search("q_proj|embed_tokens|lm_head|position_embedding", name):
+            if re.search("q_proj|embed_tokens|lm_head|position_embedding|pos_embed", name):
                 weight *= 2.5
             elif name.endswith("qkv.weight"):
                 weight[: len(weight) // 3] *= 2.5
+        if "q_norm" in name:
+            weight *= 2.5
         weights[name] = weight.to(dtype)
     if tied:
         del weights["lm_head.weight"]

@@ -33,8 +33,7 @@ class Oracle:
     def inputs(self, messages, **processor_kwargs):
         """The processor's batch for one conversation.
 
-        For Qwen, qwen-vl-utils alone resizes, by its own limits and not the checkpoint's. So a pixel
-        budget goes in the message's part.
+        For Qwen, qwen-vl-utils alone resizes. So a pixel budget goes in the message's part.
         """
         text = self.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
         qwen = self.model.config.model_type.startswith("qwen")
@@ -59,13 +58,30 @@ class Oracle:
         logprobs = torch.cat(output.logits).log_softmax(-1)
         return Reference(prompt, output.sequences[0, len(prompt) :].tolist(), logprobs)
 
+    def with_limits(self, messages):
+        """The messages with the checkpoint's pixel limits on each picture, for qwen-vl-utils has its own."""
+        size = self.processor.image_processor.size
+
+        def limited(part):
+            if "image" not in part:
+                return part
+            high = part.get("max_pixels", max(size["longest_edge"], part.get("min_pixels", 0)))
+            return {"min_pixels": min(size["shortest_edge"], high), "max_pixels": high} | part
+
+        return [
+            turn
+            if isinstance(turn["content"], str)
+            else turn | {"content": list(map(limited, turn["content"]))}
+            for turn in messages
+        ]
+
     def _qwen_media(self, messages):
         if all(isinstance(m["content"], str) or all("text" in p for p in m["content"]) for m in messages):
             return {}  # so that text needs no qwen-vl-utils
         from qwen_vl_utils import process_vision_info
 
         images, videos, sampling = process_vision_info(
-            messages,
+            self.with_limits(messages),
             image_patch_size=self.processor.image_processor.patch_size,
             return_video_kwargs=True,
             return_video_metadata=True,

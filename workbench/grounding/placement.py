@@ -1,11 +1,21 @@
 """From the corners that a model wrote, in any syntax, to a checked Box or Point."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from workbench.grounding.regions import XY, Box, Point
 
 # Scaling rounds, so a corner on the picture's edge may land this many pixels past it.
 _SLACK = 1e-6
+
+
+class Found(NamedTuple):
+    """A region as an answer spells it, in the model's units."""
+
+    label: str
+    corners: list[XY]
+    span: tuple[int, int]
+    problem: str | None = None
 
 
 def place(

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from workbench.grounding.placement import place
+from workbench.grounding.placement import Found, place
 from workbench.grounding.regions import XY, Box, Point
 
 _MARKER = re.compile(r"<\|\w+\|>|</?(?:ref|box|quad)>")
@@ -27,13 +26,6 @@ _CLAUSE_END = re.compile(r"[\n。！？；：]|[.!?;:]\s")
 _SEPARATORS = " \t\r\n,.;:，。；：、"
 
 
-class _Found(NamedTuple):
-    label: str
-    corners: list[XY]
-    span: tuple[int, int]
-    problem: str | None = None
-
-
 def parse_tagged(text: str, scale: tuple[float, float], size: tuple[int, int]) -> list[Box | Point]:
     """The boxes, quads and points of an answer, in order. No text makes it raise.
 
@@ -49,7 +41,7 @@ def parse_tagged(text: str, scale: tuple[float, float], size: tuple[int, int]) -
     return [place(f.label, f.corners, f.span, scale, size, f.problem) for f in found]
 
 
-def _read_marked(text: str) -> Iterator[_Found]:
+def _read_marked(text: str) -> Iterator[Found]:
     markers = list(_MARKER.finditer(text))
     stops = [marker.start() for marker in markers[1:]] + [len(text)]
     label = ""
@@ -63,7 +55,7 @@ def _read_marked(text: str) -> Iterator[_Found]:
             label = ""  # Prose has come between, so the next box is not this label's.
 
 
-def _read_body(label: str, kind: str, text: str, start: int, stop: int) -> Iterator[_Found]:
+def _read_body(label: str, kind: str, text: str, start: int, stop: int) -> Iterator[Found]:
     """What lies between an opening marker and the next marker."""
     runs = list(_CORNERS.finditer(text, start, stop))
     if not runs:
@@ -71,7 +63,7 @@ def _read_body(label: str, kind: str, text: str, start: int, stop: int) -> Itera
         if len(numbers) in (4, 8):
             values = [float(number[0]) for number in numbers]
             span = numbers[0].start(), numbers[-1].end()
-            yield _Found(label, list(zip(values[::2], values[1::2])), span, "not written as (x,y) corners")
+            yield Found(label, list(zip(values[::2], values[1::2])), span, "not written as (x,y) corners")
         return
     corners = [corner for run in runs for corner in _corners(run[0])]
     span = runs[0].start(), runs[-1].end()
@@ -83,10 +75,10 @@ def _read_body(label: str, kind: str, text: str, start: int, stop: int) -> Itera
         problem = f"a {kind} with {len(corners)} corner{'s' * (len(corners) > 1)}"
     elif stray:
         problem = "stray text among the corners"
-    yield _Found(label, corners, span, problem)
+    yield Found(label, corners, span, problem)
 
 
-def _read_bare(text: str) -> Iterator[_Found]:
+def _read_bare(text: str) -> Iterator[Found]:
     label, done = "", 0
     for run in _BARE_CORNERS.finditer(text):
         before, corners = text[done : run.start()], _corners(run[0])
@@ -100,7 +92,7 @@ def _read_bare(text: str) -> Iterator[_Found]:
         if words:
             clause = _CLAUSE_END.split(_MARKER.sub("\n", before))[-1]
             label = clause.strip(_SEPARATORS)
-        yield _Found(label, corners, run.span())
+        yield Found(label, corners, run.span())
 
 
 def _corners(run: str) -> list[XY]:

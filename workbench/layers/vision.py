@@ -25,7 +25,14 @@ class VisionPass:
     media: int = 0
 
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
-        return x if self.tapper is None else self.tapper.apply(site, layer, x, self.patches, self.media)
+        """Taps see the rows in patch order, whichever order the tower keeps them in."""
+        if self.tapper is None or not self.tapper.at(site, layer, self.media):
+            return x
+        order = self.patches.argsort()
+        rows = torch.from_numpy(order).to(x.device)
+        in_order = x[rows]
+        tapped = self.tapper.apply(site, layer, in_order, self.patches[order], self.media)
+        return x if tapped is in_order else x.index_copy(0, rows, tapped)
 
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> Tensor:

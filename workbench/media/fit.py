@@ -57,13 +57,19 @@ def fit_image(image: Image.Image, options: MediaOptions, budget: Budget) -> Fitt
 
 
 def fit_video(
-    source: Any, options: MediaOptions, budget: Budget, *, max_tokens: int | None, presized: bool = False
+    source: Any,
+    options: MediaOptions,
+    budget: Budget,
+    *,
+    max_tokens: int | None,
+    presized: bool = False,
+    extra_per_pair: int = 0,
 ) -> Fitted:
     """Sample a video and resize each frame as it is decoded. The last is repeated to make a pair.
 
     Defaults shrink to fit `max_tokens`; settings that the caller gave are kept or refused.
     `presized` frames have been sampled and sized already: only a picture's limits apply to them,
-    and `fps` states their rate.
+    and `fps` states their rate. `extra_per_pair` counts the tokens that a model writes around each pair.
     """
     source = resolve_video(source)
     presized = presized and not isinstance(source, MediaFile)
@@ -73,7 +79,7 @@ def fit_video(
         options = dataclasses.replace(options, fps=None)
 
     def fit(clip: Clip) -> Fitted:
-        sample, sizing = _plan(source, clip, options, budget, max_tokens, presized)
+        sample, sizing = _plan(source, clip, options, budget, max_tokens, presized, extra_per_pair)
         indices = sample.paired
         # qwen-vl-utils resizes listed pictures with Pillow and decoded frames with torch, which round apart.
         resize = _resize_picture if isinstance(source, list | tuple) else resize_frame
@@ -87,15 +93,24 @@ def fit_video(
         )
         settings = {**sizing.settings, "fps": sample.fps, "nframes": len(indices)}
         settings |= {k: v for k, v in options.given().items() if k in ("video_start", "video_end", "backend")}
-        timestamps = tuple(clip.timeline.times[indices].tolist())
-        metadata = _metadata(clip.timeline, sample, options)
+        numbers, times = _moments(source, clip.timeline, sample)
+        timestamps, metadata = (
+            tuple(times.tolist()),
+            _metadata(clip.timeline, numbers, times, sample, options),
+        )
         return Fitted(pixels, (width, height), extent, timestamps, sample.fps, settings, metadata)
 
     return with_clip(source, options, fit, presized=presized)
 
 
 def _plan(
-    source: Any, clip: Clip, options: MediaOptions, budget: Budget, max_tokens: int | None, presized: bool
+    source: Any,
+    clip: Clip,
+    options: MediaOptions,
+    budget: Budget,
+    max_tokens: int | None,
+    presized: bool,
+    extra: int,
 ) -> tuple[Sample, Sizing]:
     """To fit, frames first shrink to the usual minimum, then become fewer, then shrink further."""
     sample = sample_source(source, clip, options)
@@ -109,34 +124,48 @@ def _plan(
 
     size_is_free = not (presized or options.max_pixels or options.total_pixels or options.resized_height)
     count_is_free = isinstance(source, MediaFile) and not (options.fps or options.nframes)
-    if size_is_free and pairs * sizing.cells > max_tokens:
-        sizing = shrunk_sizing(clip.size, sizing, max_tokens // pairs, budget, keep_minimum=True)
-    if count_is_free and pairs * sizing.cells > max_tokens:
+    if size_is_free and pairs * (sizing.cells + extra) > max_tokens:
+        sizing = shrunk_sizing(clip.size, sizing, max_tokens // pairs - extra, budget, keep_minimum=True)
+    if count_is_free and pairs * (sizing.cells + extra) > max_tokens:
         fewest = math.ceil((options.min_frames or MIN_FRAMES) / 2)
-        fewer = max(fewest, max_tokens // sizing.cells)
+        fewer = max(fewest, max_tokens // (sizing.cells + extra))
         if fewer < pairs:
             sample = sample_source(source, clip, dataclasses.replace(options, max_frames=2 * fewer))
             pairs = len(sample.paired) // 2
-    if size_is_free and options.min_pixels is None and pairs * sizing.cells > max_tokens:
-        sizing = shrunk_sizing(clip.size, sizing, max_tokens // pairs, budget, keep_minimum=False)
-    if pairs * sizing.cells > max_tokens:
+    if size_is_free and options.min_pixels is None and pairs * (sizing.cells + extra) > max_tokens:
+        sizing = shrunk_sizing(clip.size, sizing, max_tokens // pairs - extra, budget, keep_minimum=False)
+    if pairs * (sizing.cells + extra) > max_tokens:
         raise InputError(
-            f"{clip.name} takes {pairs * sizing.cells:,} tokens ({2 * pairs} frames of "
+            f"{clip.name} takes {pairs * (sizing.cells + extra):,} tokens ({2 * pairs} frames of "
             f"{sizing.size[0]}x{sizing.size[1]}), but the context leaves {max(max_tokens, 0):,}. "
             f"Lower {_costly_settings(options)}, or raise max_model_len."
         )
     return sample, sizing
 
 
-def _metadata(timeline: Timeline, sample: Sample, options: MediaOptions) -> dict[str, Any]:
-    indices = sample.paired
+def _moments(source: Any, timeline: Timeline, sample: Sample) -> tuple[list[int], np.ndarray]:
+    """Each frame's number and time, as qwen-vl-utils counts them. Qwen3-VL writes the times in its prompt."""
+    indices, times = sample.paired, timeline.times[sample.paired]
+    if isinstance(source, list | tuple) and len(sample.indices) % 2:
+        # The copy that completes a list's last pair comes a step later.
+        indices[-1] += round(timeline.rate / sample.fps)
+        times[-1] = indices[-1] / timeline.rate
+    exact = np.array(indices) / timeline.rate
+    # Containers round times, often to milliseconds, which can tip a time that is written to one decimal.
+    rounded = isinstance(source, MediaFile) and np.allclose(times, exact, rtol=0, atol=1e-3)
+    return indices, exact if rounded else times
+
+
+def _metadata(
+    timeline: Timeline, indices: list[int], times: np.ndarray, sample: Sample, options: MediaOptions
+) -> dict[str, Any]:
     if not timeline.steady:
         # transformers divides these by the rate to get times, so at a variable rate they count time.
-        indices = np.rint(timeline.times[indices] * timeline.rate).astype(int).tolist()
+        indices = np.rint(times * timeline.rate).astype(int).tolist()
     return {
         "fps": timeline.rate,
         "frames_indices": indices,
-        "total_num_frames": round(len(sample.indices) / sample.fps * timeline.rate),
+        "total_num_frames": round(len(indices) / sample.fps * timeline.rate),
         "video_backend": options.backend or "pyav",
     }
 

@@ -65,7 +65,10 @@ class Checkpoint:
     @cached_property
     def text_config(self) -> dict[str, Any]:
         """The decoder's settings, which older releases keep at the top level."""
-        return self.config | self.config.get("text_config", {})
+        levels = self.config, self.config.get("text_config", {})
+        # Either level may say so, while the other holds a stale default.
+        tied = any(level.get("tie_word_embeddings") for level in levels)
+        return levels[0] | levels[1] | {"tie_word_embeddings": tied}
 
     @cached_property
     def image_config(self) -> dict[str, Any]:

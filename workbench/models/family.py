@@ -29,6 +29,15 @@ class Expansion:
     token_ids: list[int]
     feature_offsets: np.ndarray  # which of them take the tower's rows, in order
     positions: np.ndarray | None = None  # int64 [3, tokens], counted from 0; None runs on like text
+    # Text that comes first. It is tokenized with the text before the placeholder, since the two can merge.
+    lead: str = ""
+    # Where ids come expanded already, the features' slots may hold any tokens.
+    any_filler: bool = False
+
+    def matches(self, token_ids: list[int]) -> bool:
+        if not self.any_filler or len(token_ids) != len(self.token_ids):
+            return token_ids == self.token_ids
+        return not np.delete(np.not_equal(token_ids, self.token_ids), self.feature_offsets).any()
 
 
 class Family(ABC):
@@ -39,6 +48,8 @@ class Family(ABC):
     turn_marker: ClassVar[str] = "<|im_start|>"
     # Special tokens that belong to the text of an answer.
     answer_markup: ClassVar[frozenset[str]] = frozenset()
+    # How to ask for a box, as markup with {} for the description. None if there is no box format.
+    grounding_prompt: ClassVar[str | None] = None
     # The media settings that have an effect, for each kind.
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]]
 

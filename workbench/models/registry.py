@@ -4,10 +4,14 @@ from workbench.errors import InputError
 from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Family
 from workbench.models.idefics3.family import Idefics3
+from workbench.models.qwen2_5_vl.family import Qwen25VL
 from workbench.models.qwen2_vl.family import Qwen2VL
+from workbench.models.qwen3_vl.family import Qwen3VL
 
 FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
     "idefics3": Idefics3,
 }
 

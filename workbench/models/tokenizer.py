@@ -64,6 +64,13 @@ class Tokenizer:
             ids += [self.special_ids[piece]] if index % 2 else self.encode_text(piece.replace(erase, ""))
         return ids
 
+    def extend(self, token_ids: list[int], text: str) -> list[int]:
+        """`token_ids` and then `text`, as if they had been tokenized together."""
+        start = len(token_ids)
+        while text and start and token_ids[start - 1] not in self._added:
+            start -= 1
+        return token_ids[:start] + self.encode_text(self.decode(token_ids[start:]) + text)
+
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 

@@ -19,18 +19,6 @@ from workbench.models.spec import DecoderSpec
 from workbench.models.tower import TowerSpec, VisionTower
 from workbench.prompt import Kind, View, Visual
 
-# Quantised releases leave these out.
-_VISION_DEFAULTS = {
-    "depth": 32,
-    "embed_dim": 1280,
-    "mlp_ratio": 4,
-    "num_heads": 16,
-    "patch_size": 14,
-    "spatial_merge_size": 2,
-    "temporal_patch_size": 2,
-    "hidden_act": "quick_gelu",
-}
-
 
 class Qwen2VL(Family):
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
@@ -44,15 +32,31 @@ class Qwen2VL(Family):
         "image": frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width", "detail"}),
         "video": frozenset(field.name for field in fields(media.MediaOptions)) - {"do_image_splitting"},
     }
+    grounding_prompt: ClassVar[str | None] = (
+        "Please provide the bounding box coordinate of the region this sentence describes: {}"
+    )
+    # Quantised releases leave these out.
+    vision_defaults: ClassVar[Mapping[str, Any]] = {
+        "depth": 32,
+        "embed_dim": 1280,
+        "mlp_ratio": 4,
+        "num_heads": 16,
+        "patch_size": 14,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "hidden_act": "quick_gelu",
+    }
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.spec = DecoderSpec.from_config(checkpoint.text_config, qkv_bias=True)
-        self._vision = vision = _VISION_DEFAULTS | checkpoint.config["vision_config"]
+        self.vision = vision = {**self.vision_defaults, **checkpoint.config["vision_config"]}
+        self.tower_theta: float = vision.get("rope_parameters", {}).get("rope_theta", 1e4)
+        width, mlp_width = self.tower_widths()
         self.tower_spec = TowerSpec(
             depth=vision["depth"],
-            width=vision["embed_dim"],
-            mlp_width=int(vision["embed_dim"] * vision["mlp_ratio"]),
+            width=width,
+            mlp_width=mlp_width,
             heads=vision["num_heads"],
             patch=vision["patch_size"],
             merge=vision["spatial_merge_size"],
@@ -62,31 +66,39 @@ class Qwen2VL(Family):
         )
         self.budget = read_budget(checkpoint.image_config, self.tower_spec.patch * self.tower_spec.merge)
 
+    def tower_widths(self) -> tuple[int, int]:
+        """Of a block and of its MLP. In this generation, `hidden_size` is the output's."""
+        return self.vision["embed_dim"], int(self.vision["embed_dim"] * self.vision["mlp_ratio"])
+
     def build_tower(self) -> VisionTower:
-        theta = self._vision.get("rope_parameters", {}).get("rope_theta", 1e4)
-        return Qwen2VLTower(self.tower_spec, self.spec.width, activation(self._vision["hidden_act"]), theta)
+        act = activation(self.vision["hidden_act"])
+        return Qwen2VLTower(self.tower_spec, self.spec.width, act, self.tower_theta)
 
     def rename(self, stored: str) -> str:
         return stored.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
 
     def fit_image(self, image: Image, options: media.MediaOptions) -> Visual:
-        return self._visual("image", media.fit_image(image, options, self.budget), image)
+        return self.visual_of("image", media.fit_image(image, options, self.budget), image)
 
     def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
         fitted = media.fit_video(source, options, self.budget, max_tokens=max_tokens, presized=presized)
-        return self._visual("video", fitted, None)
+        return self.visual_of("video", fitted, None)
 
     def expand(self, visual: Visual) -> Expansion:
         [view] = visual.views
         pad = self.tokenizer.special_ids[self.placeholders[visual.kind]]
         positions = np.indices((view.frames, view.rows, view.cols)).reshape(3, -1)
+        positions[0] = self.step_times(visual)[positions[0]]
         return Expansion([pad] * view.num_tokens, np.arange(view.num_tokens), positions)
 
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        width, height = visual.extent
-        return parse_tagged(answer, (width / 1000, height / 1000), visual.source_size)
+    def step_times(self, visual: Visual) -> np.ndarray:
+        """int64 [time steps]: each one's position on the time axis."""
+        return np.arange(visual.views[0].frames)
 
-    def _visual(self, kind: Kind, fitted: media.Fitted, original: Image | None) -> Visual:
+    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
+        return parse_tagged(answer, visual.thousandth, visual.source_size)
+
+    def visual_of(self, kind: Kind, fitted: media.Fitted, original: Image | None) -> Visual:
         frames, height, width, _ = fitted.pixels.shape
         steps, cell = -(-frames // self.tower_spec.frames), self.budget.factor
         view = View(steps, height // cell, width // cell, (0, 0, *fitted.extent))

@@ -1,6 +1,8 @@
-"""Qwen2-VL's vision tower."""
+"""Qwen2-VL's vision tower, and the parts of it that later generations share."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,11 +11,13 @@ from torch import Tensor, nn
 
 from workbench.layers.activation import Activation
 from workbench.layers.linear import Linear
-from workbench.layers.norm import LayerNorm
+from workbench.layers.norm import LayerNorm, RMSNorm
 from workbench.layers.rotary import patch_angles
 from workbench.layers.vision import VisionPass, attend_within, normalise
 from workbench.models.tower import MLP, TowerSpec, VisionTower
 from workbench_kernels import Ops, Segments
+
+Angles = tuple[Tensor, Tensor]
 
 
 class PackedAttention(nn.Module):
@@ -24,51 +28,51 @@ class PackedAttention(nn.Module):
         self.proj = Linear(spec.width, spec.width, bias=True)
 
     def forward(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], segments: Segments, layer: int, state: VisionPass
+        self, x: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
     ) -> Tensor:
         qkv = self.qkv(x, state.ops).unflatten(1, (3, self.heads, -1))
         return self.proj(attend_within(qkv, angles, segments, layer, state), state.ops)
 
 
 class Block(nn.Module):
-    def __init__(self, spec: TowerSpec, activation: Activation) -> None:
+    def __init__(self, spec: TowerSpec, mlp: nn.Module, norm: Callable[[int], nn.Module]) -> None:
         super().__init__()
-        self.norm1 = LayerNorm(spec.width)
+        self.norm1 = norm(spec.width)
         self.attn = PackedAttention(spec)
-        self.norm2 = LayerNorm(spec.width)
-        self.mlp = MLP(spec, activation)
+        self.norm2 = norm(spec.width)
+        self.mlp = mlp
 
     def forward(
-        self, x: Tensor, angles: tuple[Tensor, Tensor], segments: Segments, layer: int, state: VisionPass
+        self, x: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
     ) -> Tensor:
         x = x + self.attn(self.norm1(x, state.ops), angles, segments, layer, state)
         return state.tap("vision.block", layer, x + self.mlp(self.norm2(x, state.ops), state.ops))
 
 
 class Merger(nn.Module):
-    """Joins each square of neighbouring patches into one token."""
+    """Joins each square of neighbouring patches into one token. `norm` spans a patch or a whole square."""
 
-    def __init__(self, spec: TowerSpec, out_width: int) -> None:
+    def __init__(self, spec: TowerSpec, out_width: int, norm: LayerNorm | RMSNorm) -> None:
         super().__init__()
         self.joined = spec.width * spec.merge**2
-        self.ln_q = LayerNorm(spec.width)
+        self.ln_q = norm
         self.mlp = nn.ModuleDict(
             {"0": Linear(self.joined, self.joined, bias=True), "2": Linear(self.joined, out_width, bias=True)}
         )
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        joined = self.ln_q(x, ops).view(-1, self.joined)
+        joined = self.ln_q(x.view(-1, len(self.ln_q.weight)), ops).view(-1, self.joined)
         return self.mlp["2"](F.gelu(self.mlp["0"](joined, ops)), ops)
 
 
-class Qwen2VLTower(VisionTower):
-    def __init__(self, spec: TowerSpec, out_width: int, activation: Activation, theta: float) -> None:
+class NativeTower(VisionTower):
+    """Takes a picture at its own size, with rotary angles from each patch's row and column."""
+
+    def __init__(self, spec: TowerSpec, theta: float, patch_bias: bool = False) -> None:
         super().__init__(spec)
         self.theta = theta
         kernel = (3, spec.frames, spec.patch, spec.patch)
-        self.patch_embed = nn.ModuleDict({"proj": Linear(kernel, spec.width, bias=False)})
-        self.blocks = nn.ModuleList(Block(spec, activation) for _ in range(spec.depth))
-        self.merger = Merger(spec, out_width)
+        self.patch_embed = nn.ModuleDict({"proj": Linear(kernel, spec.width, bias=patch_bias)})
 
     def patch_cells(self, rows: int, cols: int) -> np.ndarray:
         """The patches of one token are adjacent."""
@@ -87,14 +91,27 @@ class Qwen2VLTower(VisionTower):
         )
         return x.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * spec.frames * spec.patch**2)
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        spec = self.spec
+    def embed(self, pixels: Tensor, state: VisionPass) -> tuple[Tensor, np.ndarray]:
+        """[steps * patches, width], and the cells of one step's patches."""
         x = self.patch_embed["proj"](self.patchify(pixels, state.dtype), state.ops)
-        cells = self.patch_cells(pixels.shape[1] // spec.patch, pixels.shape[2] // spec.patch)
-        steps = len(x) // len(cells)
-        repeated = torch.from_numpy(np.tile(cells, (steps, 1))).to(x.device)
-        angles = patch_angles(repeated, spec.width // spec.heads, self.theta)
-        segments = Segments.of([len(cells)] * steps, x.device)
+        return x, self.patch_cells(pixels.shape[1] // self.spec.patch, pixels.shape[2] // self.spec.patch)
+
+    def arrange(self, cells: np.ndarray, steps: int, device: torch.device) -> tuple[Angles, Segments]:
+        """The angles of those cells at every step, and one segment a step."""
+        repeated = torch.from_numpy(np.tile(cells, (steps, 1))).to(device)
+        angles = patch_angles(repeated, self.spec.width // self.spec.heads, self.theta)
+        return angles, Segments.of([len(cells)] * steps, device)
+
+
+class Qwen2VLTower(NativeTower):
+    def __init__(self, spec: TowerSpec, out_width: int, activation: Activation, theta: float) -> None:
+        super().__init__(spec, theta)
+        self.blocks = nn.ModuleList(Block(spec, MLP(spec, activation), LayerNorm) for _ in range(spec.depth))
+        self.merger = Merger(spec, out_width, LayerNorm(spec.width))
+
+    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
+        x, cells = self.embed(pixels, state)
+        angles, segments = self.arrange(cells, len(x) // len(cells), x.device)
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, segments, layer, state)
         return self.merger(x, state.ops)

@@ -1,6 +1,6 @@
-"""Qwen2-VL against transformers with qwen-vl-utils, in float32.
+"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL against transformers with qwen-vl-utils, in float32.
 
-Set WORKBENCH_PARITY_MODEL to a folder or hub name to run the same cases on that checkpoint.
+Set WORKBENCH_PARITY_MODEL to a folder or hub name to run the same cases on that checkpoint instead.
 """
 
 import os
@@ -9,8 +9,9 @@ from functools import cache
 
 import pytest
 
+from tests.support import checkpoints
 from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error, stats
-from tests.support.cases import CASES, SHORT_CASES
+from tests.support.cases import CASES, LONG_CASES, SHORT_CASES
 from tests.support.oracle import Oracle
 from workbench import LLM, process_vision_info
 from workbench.engine.inputs import StepInputs
@@ -18,36 +19,81 @@ from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.scheduler import Scheduler
 from workbench.prompt import Prompt
 
+GIVEN = os.environ.get("WORKBENCH_PARITY_MODEL")
+_NARROW = {"hidden_size": 16, "num_heads": 1}
+# Each family's builder, and the sizes that make its long cases cheap: their cost is per head and layer.
+FAMILIES = {
+    "qwen2_vl": (checkpoints.build_qwen2_vl, {"depth": 1, "embed_dim": 16, "num_heads": 1}),
+    "qwen2_5_vl": (checkpoints.build_qwen2_5_vl, {"vision": _NARROW | {"depth": 2}}),
+    "qwen3_vl": (
+        checkpoints.build_qwen3_vl,
+        {"vision": _NARROW | {"depth": 1, "deepstack_visual_indexes": [0]}},
+    ),
+}
+SLIM_TEXT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+class Subject:
+    """A checkpoint, loaded by both sides."""
+
+    def __init__(self, model, messages_of):
+        self.model, self.oracle = model, Oracle(model)
+        self.llm = LLM(model, dtype="float32", max_num_batched_tokens=32768)
+        self.case = cache(lambda name: (messages_of(name), self.oracle.generate(messages_of(name), STEPS)))
+
 
 @pytest.fixture(scope="module")
-def model(qwen_folder):
-    return os.environ.get("WORKBENCH_PARITY_MODEL", qwen_folder)
+def messages_of(tmp_path_factory):
+    return cache(lambda name: CASES[name](tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="module", params=["given"] if GIVEN else FAMILIES)
+def family(request):
+    return request.param
 
 
 @pytest.fixture(scope="module")
-def oracle(model):
-    return Oracle(model)
+def subject(family, messages_of, tmp_path_factory):
+    subject = Subject(GIVEN or FAMILIES[family][0](tmp_path_factory.mktemp(family)), messages_of)
+    with subject.llm:
+        yield subject
 
 
 @pytest.fixture(scope="module")
-def case(oracle, tmp_path_factory):
-    @cache
-    def build(name):
-        messages = CASES[name](tmp_path_factory.mktemp(name))
-        return messages, oracle.generate(messages, STEPS)
+def slim(family, subject, messages_of, tmp_path_factory):
+    if GIVEN:
+        yield subject
+        return
+    build, sizes = FAMILIES[family]
+    slim = Subject(build(tmp_path_factory.mktemp(family), **SLIM_TEXT, **sizes), messages_of)
+    with slim.llm:
+        yield slim
 
-    return build
+
+@pytest.fixture
+def model(subject):
+    return subject.model
 
 
-@pytest.fixture(scope="module")
-def llm(model):
-    with LLM(model, dtype="float32", max_num_batched_tokens=32768) as loaded:
-        yield loaded
+@pytest.fixture
+def oracle(subject):
+    return subject.oracle
+
+
+@pytest.fixture
+def case(subject):
+    return subject.case
+
+
+@pytest.fixture
+def llm(subject):
+    return subject.llm
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_unchunked_and_alone_then_from_the_cache(llm, case, name):
-    messages, reference = case(name)
+def test_unchunked_and_alone_then_from_the_cache(subject, slim, name):
+    chosen = slim if name in LONG_CASES else subject
+    llm, (messages, reference) = chosen.llm, chosen.case(name)
     llm.reset_prefix_cache()
     [cold] = llm.chat(messages, GREEDY)
     [warm] = llm.chat(messages, GREEDY)
@@ -58,8 +104,8 @@ def test_unchunked_and_alone_then_from_the_cache(llm, case, name):
     assert warm.num_cached_tokens >= len(warm.prompt_token_ids) - 16
 
 
-def test_every_case_in_one_chunked_batch_each_evicted_midway(model, case, monkeypatch):
-    conversations, references = zip(*map(case, CASES))
+def test_every_case_in_one_chunked_batch_each_evicted_midway(slim, monkeypatch):
+    conversations, references = zip(*map(slim.case, CASES))
     schedule, evicted = Scheduler.schedule, set()
 
     def evict_then_schedule(scheduler):
@@ -70,7 +116,7 @@ def test_every_case_in_one_chunked_batch_each_evicted_midway(model, case, monkey
         return schedule(scheduler)
 
     monkeypatch.setattr(Scheduler, "schedule", evict_then_schedule)
-    with LLM(model, dtype="float32", max_num_batched_tokens=1000, enable_prefix_caching=False) as llm:
+    with LLM(slim.model, dtype="float32", max_num_batched_tokens=1000, enable_prefix_caching=False) as llm:
         for result, reference in zip(llm.chat(list(conversations), GREEDY), references):
             assert_agrees(result, reference)
     assert len(evicted) == len(CASES)
@@ -108,10 +154,7 @@ def test_a_vllm_script_gets_the_same_answer(llm, oracle, case, name):
     messages, reference = case(name)
     prompt = _raw(oracle, messages)
     assert_agrees(llm.generate([prompt], GREEDY)[0], reference)
-    expanded = {
-        "prompt_token_ids": reference.prompt_token_ids,
-        "multi_modal_data": prompt["multi_modal_data"],
-    }
+    expanded = prompt | {"prompt_token_ids": reference.prompt_token_ids}
     assert_agrees(llm.generate([expanded], GREEDY)[0], reference)
 
 
@@ -120,9 +163,10 @@ def test_media_from_qwen_vl_utils_itself_is_not_resized_again(llm, oracle, case)
 
     for name in "video_then_text", "several_turns":
         messages, reference = case(name)
-        assert_agrees(
-            llm.generate(_raw(oracle, messages, qwen_vl_utils.process_vision_info), GREEDY)[0], reference
-        )
+        prompt = _raw(oracle, oracle.with_limits(messages), qwen_vl_utils.process_vision_info)
+        # As in vLLM, the checkpoint's minimum still applies, and one picture here is under Qwen3-VL's.
+        prompt["mm_processor_kwargs"]["min_pixels"] = 0
+        assert_agrees(llm.generate(prompt, GREEDY)[0], reference)
 
 
 @pytest.mark.parametrize("settings", [{}, {"kernels": "reference"}])
@@ -159,5 +203,11 @@ def test_a_shifted_page_is_caught(model, case, monkeypatch):
 
 def _raw(oracle, messages, read=process_vision_info):
     text = oracle.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    images, videos = read(messages)
-    return {"prompt": text, "multi_modal_data": {"image": images, "video": videos}}
+    patch = oracle.processor.image_processor.patch_size
+    # Each generation's README has its own way to pass on a video's timing.
+    timed = oracle.model.config.model_type == "qwen3_vl"
+    images, videos, settings = read(
+        messages, return_video_kwargs=True, return_video_metadata=timed, image_patch_size=patch
+    )
+    data = {"image": images, "video": videos}
+    return {"prompt": text, "multi_modal_data": data, "mm_processor_kwargs": settings}

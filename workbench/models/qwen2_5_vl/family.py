@@ -1,0 +1,58 @@
+"""Where Qwen2.5-VL differs from Qwen2-VL."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.grounding import Box, Point, parse_json, parse_tagged
+from workbench.models.qwen2_5_vl.vision import Qwen25VLTower
+from workbench.models.qwen2_vl.family import Qwen2VL
+from workbench.models.tower import VisionTower
+from workbench.prompt import Visual
+
+
+class Qwen25VL(Qwen2VL):
+    grounding_prompt = "Locate {}, output its bbox coordinates using JSON format."
+    vision_defaults: ClassVar[Mapping[str, Any]] = {
+        "depth": 32,
+        "intermediate_size": 3420,
+        "num_heads": 16,
+        "patch_size": 14,
+        "spatial_merge_size": 2,
+        "temporal_patch_size": 2,
+        "hidden_act": "silu",
+        "window_size": 112,
+        "fullatt_block_indexes": (7, 15, 23, 31),
+        "tokens_per_second": 4,  # transformers' default; the releases all say 2
+    }
+
+    def tower_widths(self) -> tuple[int, int]:
+        return self.vision["hidden_size"], self.vision["intermediate_size"]
+
+    def build_tower(self) -> VisionTower:
+        vision = self.vision
+        if vision["hidden_act"] != "silu":
+            raise InputError(f"The tower's hidden_act is {vision['hidden_act']!r}; only 'silu' is supported.")
+        window, full_layers = vision["window_size"], vision["fullatt_block_indexes"]
+        return Qwen25VLTower(self.tower_spec, self.spec.width, self.tower_theta, window, full_layers)
+
+    def step_times(self, visual: Visual) -> np.ndarray:
+        steps = super().step_times(visual)
+        if visual.fps is None:
+            return steps
+        # In float32, as the model's own code does it: float64 floors some whole numbers differently.
+        stride = np.float32(self.vision["tokens_per_second"]) * np.float32(
+            self.tower_spec.frames / visual.fps
+        )
+        return (steps.astype(np.float32) * stride).astype(np.int64)
+
+    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
+        """The model counts pixels of the picture as it saw it. Some fine-tunes keep Qwen2-VL's markers."""
+        _, height, width, _ = visual.pixels.shape
+        scale = visual.extent[0] / width, visual.extent[1] / height
+        size = visual.source_size
+        return parse_json(answer, scale, size) or parse_tagged(answer, scale, size)

@@ -51,9 +51,13 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json")
-        names = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        return [self.folder / name for name in names]
+        """Safetensors where a checkpoint has both formats."""
+        for single in "model.safetensors", "pytorch_model.bin":
+            if shards := self.read_json(f"{single}.index.json").get("weight_map"):
+                return [self.folder / name for name in sorted(set(shards.values()))]
+            if (self.folder / single).is_file():
+                return [self.folder / single]
+        return [self.folder / "model.safetensors"]
 
     @cached_property
     def config(self) -> dict[str, Any]:

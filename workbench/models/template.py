@@ -27,28 +27,23 @@ class Turn:
     parts: tuple[Part, ...]
 
 
-def encode_chat(
-    turns: Sequence[Turn],
-    template: str,
-    tokenizer: Tokenizer,
-    answer_markup: Collection[str],
-    **variables: Any,
-) -> list[int]:
-    """Token ids with one placeholder per picture or video.
+class Shield:
+    """Lets users' text be joined with markup and still be read as text.
 
     `answer_markup` names the special tokens that the model writes in answers, such as box markers. They
     stay tokens in assistant turns, so that an earlier answer goes back in as it came out.
     """
-    from jinja2 import TemplateError
-    from transformers.utils.chat_template_utils import render_jinja_template
 
-    # Put inside a special token's spelling, this hides it from the tokenizer, which then erases it.
-    wedge = secrets.token_hex(16)
+    def __init__(self, tokenizer: Tokenizer, answer_markup: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        self._answer_markup = answer_markup
+        # Put inside a special token's spelling, this hides it from the tokenizer, which then erases it.
+        self._wedge = secrets.token_hex(16)
 
-    def shield(text: str, role: str) -> str:
+    def cover(self, text: str, role: str) -> str:
         def split(match: Any) -> str:
             name = match[0]
-            if name in answer_markup:
+            if name in self._answer_markup:
                 if role == "assistant":
                     return name
                 warnings.warn(
@@ -56,9 +51,26 @@ def encode_chat(
                     'send a part {"type": "markup", "text": ...}.',
                     stacklevel=2,
                 )
-            return name[0] + wedge + name[1:]
+            return name[0] + self._wedge + name[1:]
 
-        return tokenizer.special_pattern.sub(split, text)
+        return self._tokenizer.special_pattern.sub(split, text)
+
+    def encode(self, markup: str) -> list[int]:
+        return self._tokenizer.encode(markup, erase=self._wedge)
+
+
+def encode_chat(
+    turns: Sequence[Turn],
+    template: str,
+    tokenizer: Tokenizer,
+    answer_markup: Collection[str],
+    **variables: Any,
+) -> list[int]:
+    """Token ids with one placeholder per picture or video."""
+    from jinja2 import TemplateError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    shield = Shield(tokenizer, answer_markup)
 
     def content(turn: Turn) -> str | list[dict[str, str]]:
         parts = []
@@ -67,7 +79,8 @@ def encode_chat(
                 parts += [{"type": kind} for _ in run]
             else:
                 text = "".join(part.text for part in run)
-                parts.append({"type": "text", "text": shield(text, turn.role) if kind == "text" else text})
+                text = shield.cover(text, turn.role) if kind == "text" else text
+                parts.append({"type": "text", "text": text})
         return parts or [{"type": "text", "text": ""}]
 
     messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
@@ -77,4 +90,4 @@ def encode_chat(
         )
     except (TemplateError, ValueError) as error:
         raise InputError(f"The chat template refused these messages: {error}") from error
-    return tokenizer.encode(rendered, erase=wedge)
+    return shield.encode(rendered)

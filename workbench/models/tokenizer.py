@@ -16,6 +16,11 @@ _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
+_CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
+
+
+def spell_bytes(data: bytes) -> str:
+    return data.decode("latin-1").translate(_CHAR_OF)
 
 
 class Tokenizer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -70,6 +71,11 @@ def fill_weights(stored: Mapping[str, Stored], slots: Mapping[str, Slot]) -> Non
 def _list_file(file: Path) -> list[Stored]:
     if not file.is_file():
         raise InputError(f"The weight file {file} is missing: download the checkpoint again.")
+    if file.suffix == ".bin":
+        return [
+            Stored(name, file, tensor.shape, tensor.dtype, partial(_read_pickled, file, name))
+            for name, tensor in _unpickle(file).items()
+        ]
     try:
         with safe_open(file, "pt") as opened:
             slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118
@@ -88,6 +94,27 @@ def _read(file: Path, name: str) -> Tensor:
     # Mapping the file anew for each tensor lets its pages go once they are copied.
     with safe_open(file, "pt") as opened:
         return opened.get_tensor(name)
+
+
+def _read_pickled(file: Path, name: str) -> Tensor:
+    return _unpickle(file)[name]
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    """Maps the tensors without reading them. `weights_only` keeps the pickle from running code."""
+    try:
+        tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{file} is damaged or holds more than tensors, so it is not loaded: download it again."
+        ) from error
+    except (RuntimeError, OSError, EOFError) as error:
+        raise InputError(
+            f"{file} is damaged, cut short or older than torch 1.6: download or save it again."
+        ) from error
+    if not isinstance(tensors, dict) or not all(isinstance(value, Tensor) for value in tensors.values()):
+        raise InputError(f"{file} is not a dict of tensors: save the model's state_dict() there.")
+    return tensors
 
 
 def _some(items: Iterable[str], most: int = 8) -> str:

@@ -1,0 +1,100 @@
+"""Qwen-VL-Chat's vision tower: a ViT, and a resampler whose learned queries each become one token."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from workbench.layers.activation import activation
+from workbench.layers.linear import Linear
+from workbench.layers.norm import LayerNorm
+from workbench.layers.parameter import unloaded
+from workbench.layers.vision import VisionPass, normalise
+from workbench.models.qwen2_vl.vision import Block
+from workbench.models.tower import MLP, TowerSpec, VisionTower
+from workbench.prompt import Visual
+from workbench_kernels import Ops, Segments
+
+# No config key states these.
+QUERIES_A_SIDE = 16
+_RESAMPLER_HEAD_DIM = 128
+
+
+class Resampler(nn.Module):
+    def __init__(self, in_width: int, width: int) -> None:
+        super().__init__()
+        self.query = unloaded(QUERIES_A_SIDE**2, width)
+        self.pos_embed = unloaded(QUERIES_A_SIDE**2, width)
+        self.kv_proj = Linear(in_width, width, bias=False)
+        self.ln_q = LayerNorm(width)
+        self.ln_kv = LayerNorm(width)
+        names = "q_proj", "k_proj", "v_proj", "out_proj"
+        self.attn = nn.ModuleDict({name: Linear(width, width, bias=True) for name in names})
+
+    def attend(self, patches: Tensor, ops: Ops) -> tuple[Tensor, Tensor]:
+        """float32 probabilities [heads, queries, patches] and values [heads, patches, head_dim]."""
+        memory = self.ln_kv(self.kv_proj(patches, ops), ops)
+        inputs = {
+            "q_proj": self.ln_q(self.query.to(memory.dtype), ops) + self.pos_embed.to(memory.dtype),
+            "k_proj": memory + _stretched(self.pos_embed, memory),
+            "v_proj": memory,
+        }
+        heads = memory.shape[1] // _RESAMPLER_HEAD_DIM
+        q, k, v = (
+            self.attn[name](x, ops).float().unflatten(1, (heads, -1)).transpose(0, 1)
+            for name, x in inputs.items()
+        )
+        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1), v
+
+    def forward(self, patches: Tensor, ops: Ops) -> Tensor:
+        probabilities, values = self.attend(patches, ops)
+        mixed = (probabilities @ values).transpose(0, 1).flatten(1)
+        return self.attn["out_proj"](mixed.to(patches.dtype), ops)
+
+
+class QwenVLTower(VisionTower):
+    has_token_map = True
+
+    def __init__(self, spec: TowerSpec, out_width: int) -> None:
+        super().__init__(spec)
+        self.conv1 = Linear((3, spec.patch, spec.patch), spec.width, bias=False)
+        self.positional_embedding = unloaded(QUERIES_A_SIDE**2, spec.width)
+        self.ln_pre = LayerNorm(spec.width)
+        gelu = activation("gelu")
+        self.blocks = nn.ModuleList(Block(spec, MLP(spec, gelu), LayerNorm) for _ in range(spec.depth))
+        self.attn_pool = Resampler(spec.width, out_width)
+        self.ln_post = LayerNorm(out_width)
+        self.proj = Linear(out_width, out_width, bias=False)
+
+    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
+        pooled = self.attn_pool(self._patches(pixels, state), state.ops)
+        return self.proj(self.ln_post(pooled, state.ops), state.ops)
+
+    def token_map(self, visual: Visual, ops: Ops, dtype: torch.dtype) -> Tensor:
+        """The resampler's attention, averaged over its heads."""
+        pixels = torch.tensor(visual.pixels).to(self.positional_embedding.device)
+        state = VisionPass(ops, dtype, np.arange(self.spec.patches_per_step(visual)))
+        probabilities, _ = self.attn_pool.attend(self._patches(pixels, state), ops)
+        return probabilities.mean(0).unflatten(1, (pixels.shape[1] // self.spec.patch, -1))
+
+    def _patches(self, pixels: Tensor, state: VisionPass) -> Tensor:
+        """One square picture to the ViT's [patches, width]."""
+        spec, side = self.spec, pixels.shape[1] // self.spec.patch
+        x = normalise(pixels, spec.mean, spec.std, state.dtype).view(side, spec.patch, side, spec.patch, 3)
+        x = self.conv1(x.permute(0, 2, 4, 1, 3).reshape(side**2, -1), state.ops)
+        x = self.ln_pre(x + _stretched(self.positional_embedding, x), state.ops)
+        segments = Segments.of([len(x)], x.device)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, None, segments, layer, state)
+        return x
+
+
+def _stretched(table: Tensor, like: Tensor) -> Tensor:
+    """A square table of positions, [cells, width], resized to as many rows as `like`, in its dtype."""
+    square = table.float().T.unflatten(1, (QUERIES_A_SIDE, -1))[None]
+    resized = F.interpolate(square, math.isqrt(len(like)), mode="bicubic", align_corners=False)
+    return resized[0].flatten(1).T.contiguous().to(like.dtype)

@@ -31,8 +31,8 @@ def url_name(url: str) -> str:
     return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"[:200]
 
 
-def download(url: str, check_address: AddressCheck | None = None) -> bytes:
-    """The body at `url`, after redirects.
+def download(url: str, check_address: AddressCheck | None = None, max_bytes: int | None = None) -> bytes:
+    """The body at `url`, after redirects. `max_bytes` is a server's limit, on top of the usual ones.
 
     With `check_address`, every hop connects to the very address that was checked, so a second
     DNS answer cannot differ, and proxies are not used, since they would hide the address.
@@ -40,7 +40,7 @@ def download(url: str, check_address: AddressCheck | None = None) -> bytes:
     name = url_name(url)
     with _Connector(limits.DOWNLOAD_SECONDS.value, check_address) as connector:
         try:
-            body = _follow(url, name, connector)
+            body = _follow(url, name, connector, max_bytes)
         except InputError:
             if not connector.expired:
                 raise
@@ -55,7 +55,7 @@ def download(url: str, check_address: AddressCheck | None = None) -> bytes:
     return body
 
 
-def _follow(url: str, name: str, connector: "_Connector") -> bytes:
+def _follow(url: str, name: str, connector: "_Connector", max_bytes: int | None) -> bytes:
     # Only these handlers: the default set would also open file: and ftp: URLs.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(_Handler(connector))
@@ -67,7 +67,7 @@ def _follow(url: str, name: str, connector: "_Connector") -> bytes:
             if response.status in (301, 302, 303, 307, 308) and location:
                 url = urljoin(url, location)
             elif response.status == 200:
-                return _body(response, name)
+                return _body(response, name, max_bytes)
             else:
                 raise ValueError(f"the server answered {response.status} {response.reason}")
     raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
@@ -84,12 +84,20 @@ def _escaped(url: str) -> str:
     return urlunsplit((parts.scheme, parts.netloc, quote(parts.path, keep), quote(parts.query, keep), ""))
 
 
-def _body(response: http.client.HTTPResponse, name: str) -> bytes:
+def _body(response: http.client.HTTPResponse, name: str, max_bytes: int | None) -> bytes:
+    def check(size: int) -> None:
+        limits.check_held_bytes(name, size)
+        if max_bytes is not None and size > max_bytes:
+            raise InputError(
+                f"{name} is over the {max_bytes:,} bytes that this request may still download. "
+                "Use smaller files, or raise the server's --max-download-bytes."
+            )
+
     promised = response.length or 0
-    limits.check_held_bytes(name, promised)
+    check(promised)
     body = io.BytesIO()
     while chunk := response.read1(_CHUNK_BYTES):
-        limits.check_held_bytes(name, body.tell() + len(chunk))
+        check(body.tell() + len(chunk))
         body.write(chunk)
     if body.tell() < promised:
         raise ValueError(f"it stopped after {body.tell():,} of {promised:,} bytes")

@@ -1,0 +1,138 @@
+"""Throughput and latency over the OpenAI API, as clients see them."""
+
+from __future__ import annotations
+
+import base64
+import http.client
+import io
+import json
+import random
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+from PIL import Image
+
+from workbench.checks import check_int
+from workbench.errors import EngineError, InputError
+from workbench.samples import scenes
+
+_TIMEOUT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class _Timing:
+    first_token: float
+    last_token: float
+    usage: dict[str, Any]
+
+
+def measure_serving(
+    base_url: str,
+    clients: Sequence[int] = (1, 8, 64),
+    *,
+    requests_per_client: int = 2,
+    min_requests: int = 8,
+    max_tokens: int = 32,
+    picture_side: int = 224,
+) -> list[dict[str, Any]]:
+    """A row for each number of clients, against a server without a key at `base_url` (".../v1").
+
+    Each client streams one request after another: a JPEG and a question, answered with exactly
+    `max_tokens` tokens. No two requests share a picture or a first page, as `cached_tokens` shows.
+    """
+    if urlsplit(base_url).scheme != "http":
+        raise InputError(f"base_url={base_url!r}: give an address such as http://127.0.0.1:8000/v1.")
+    counts = [check_int("clients", count, 1, 256) for count in clients]
+    check_int("requests_per_client", requests_per_client, 1)
+    check_int("min_requests", min_requests, 1)
+    body = partial(_body, check_int("picture_side", picture_side, 28), check_int("max_tokens", max_tokens, 2))
+    send = partial(_timed, base_url)
+    send(body())  # compiles the kernels
+
+    rows = []
+    for count in counts:
+        bodies = [body() for _ in range(max(count * requests_per_client, min_requests))]
+        with ThreadPoolExecutor(count) as pool:
+            began = perf_counter()
+            timings = list(pool.map(send, bodies))
+            seconds = perf_counter() - began
+        rows.append({"clients": count, **_summary(timings, seconds)})
+    return rows
+
+
+def _body(side: int, max_tokens: int) -> bytes:
+    # Unseeded, so that a second run against the same server is as cold as the first.
+    rng = random.Random()
+    shapes = scenes.random_scene(rng)
+    picture, file = scenes.render(shapes, side, side), io.BytesIO()
+    picture.paste(Image.frombytes("RGB", (8, 8), rng.randbytes(8 * 8 * 3)))
+    picture.save(file, "JPEG", quality=90)
+    url = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
+    question = [
+        {"type": "image_url", "image_url": {"url": url}},
+        {"type": "text", "text": f"Find the {shapes[0].name}."},
+    ]
+    request = {
+        "messages": [
+            {"role": "system", "content": f"{rng.randrange(10**11, 10**12)}"},
+            {"role": "user", "content": question},
+        ],
+        "temperature": 0,
+        "max_tokens": max_tokens,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "return_token_ids": True,  # a token that has no text then has a chunk too
+    }
+    return json.dumps(request).encode()
+
+
+def _timed(base_url: str, body: bytes) -> _Timing:
+    address = urlsplit(base_url)
+    path = f"{address.path.rstrip('/')}/chat/completions"
+    arrivals, usage = [], None
+    with closing(http.client.HTTPConnection(address.netloc, timeout=_TIMEOUT_SECONDS)) as connection:
+        began = perf_counter()
+        connection.request("POST", path, body, {"Content-Type": "application/json"})
+        response = connection.getresponse()
+        if response.status != 200:
+            raise EngineError(f"The server answered {response.status}: {response.read(2000).decode()}")
+        for line in response:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line.removeprefix(b"data: "))
+                if "error" in chunk:
+                    raise EngineError(f"A request failed: {chunk['error']['message']}")
+                usage = chunk["usage"]
+                if any(choice.get("token_ids") for choice in chunk["choices"]):
+                    arrivals.append(perf_counter() - began)
+    if usage is None:
+        raise EngineError("The server ended a stream early.")
+    return _Timing(arrivals[0], arrivals[-1], usage)
+
+
+def _summary(timings: Sequence[_Timing], seconds: float) -> dict[str, Any]:
+    written = sum(timing.usage["completion_tokens"] for timing in timings)
+    row = {
+        "requests": len(timings),
+        "seconds": seconds,
+        "prompt_tokens": sum(timing.usage["prompt_tokens"] for timing in timings),
+        "cached_tokens": sum(timing.usage["prompt_tokens_details"]["cached_tokens"] for timing in timings),
+        "output_tokens": written,
+        "requests_per_s": len(timings) / seconds,
+        "output_tokens_per_s": written / seconds,
+    }
+    spent = {
+        "first_token": [timing.first_token for timing in timings],
+        "per_token": [(t.last_token - t.first_token) / (t.usage["completion_tokens"] - 1) for t in timings],
+        "latency": [timing.last_token for timing in timings],
+    }
+    for name, values in spent.items():
+        row |= {f"{name}_p{rank}_ms": 1000 * float(np.percentile(values, rank)) for rank in (50, 95)}
+    return row

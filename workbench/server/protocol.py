@@ -1,0 +1,199 @@
+"""The two request bodies. Types are checked here, and most ranges by SamplingParams."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+
+from workbench.errors import InputError, unknown_name
+from workbench.params import SAMPLING_NAMES, SamplingParams
+from workbench.server.refusals import Refusal
+
+MAX_CHOICES = 128
+_MAX_TOP_LOGPROBS = 20
+# The engine's thread looks for each stop string after every token, at everyone's expense.
+_MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
+
+# Features that we lack, each with the values that ask for nothing. Clients send those as a matter of course.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "echo": (False,),
+    "function_call": ("none",),
+    "functions": ([],),
+    "include_stop_str_in_output": (False,),
+    "metadata": ({},),
+    "modalities": (["text"],),
+    "moderation": (),
+    "parallel_tool_calls": (False, True),
+    "prediction": (),
+    "prompt_cache_key": (),
+    "prompt_cache_options": (),
+    "prompt_cache_retention": ("in_memory",),
+    "prompt_logprobs": (),
+    "reasoning_effort": ("none",),
+    "response_format": ({"type": "text"},),
+    "service_tier": ("auto", "default"),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+    "verbosity": (),
+    "web_search_options": (),
+}
+_UNSUPPORTED_STREAM_OPTIONS = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
+
+# These say where an answer ends or how it is reported, and so leave the checkpoint's sampling in force.
+_NOT_SAMPLING = frozenset(
+    ("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logprobs", "skip_special_tokens")
+)
+
+_Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+_TopCount = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+
+
+class Body(_Strict):
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    user: str | None = None  # this and the next are for the log
+    safety_identifier: str | None = None
+    return_token_ids: bool = False
+
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: _Int64 | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: _Int64 | None = None
+    logit_bias: dict[str, float] | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    min_tokens: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: Annotated[list[int], Field(max_length=1024)] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+
+    @classmethod
+    def read(cls, data: bytes) -> Self:
+        try:
+            sent = from_json(data, allow_inf_nan=False)
+        except ValueError as error:
+            raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+        if not isinstance(sent, dict):
+            raise Refusal(400, "The body must be a JSON object.")
+        fields = _asked(sent, cls, _UNSUPPORTED)
+        if isinstance(options := fields.get("stream_options"), dict):
+            fields["stream_options"] = _asked(
+                options, StreamOptions, _UNSUPPORTED_STREAM_OPTIONS, "stream_options."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            name = str(first["loc"][0])
+            code = "missing_required_parameter" if first["type"] == "missing" else "invalid_value"
+            raise Refusal(400, f"{name}: {first['msg']}.", name, code) from None
+
+    @property
+    def top_count(self) -> int | None:
+        """How many alternatives go with each token's logprob, or None for no logprobs."""
+        raise NotImplementedError
+
+    def sampling(self, checkpoint: SamplingParams) -> SamplingParams:
+        """`checkpoint` holds the generation config, which applies until the request sets some sampling."""
+        fields: dict[str, Any] = {name: getattr(self, name, None) for name in SAMPLING_NAMES} | {
+            "n": self.n if self.n > 1 else None,
+            "logprobs": self.top_count,
+            "max_tokens": self._output_limit(),
+            "stop": self._stops(),
+            "logit_bias": self._bias(),
+        }
+        given = {name: value for name, value in fields.items() if value is not None}
+        try:
+            return replace(checkpoint, **given) if given.keys() <= _NOT_SAMPLING else SamplingParams(**given)
+        except InputError as error:
+            name = next((name for name in given if str(error).startswith(name)), None)
+            raise Refusal(400, str(error), name, "invalid_value") from None
+
+    def _output_limit(self) -> int | None:
+        old, new = self.max_tokens, self.max_completion_tokens
+        if old is not None and new is not None and old != new:
+            raise Refusal(400, f"max_tokens={old} but max_completion_tokens={new}: give one.", "max_tokens")
+        return old if new is None else new
+
+    def _stops(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if len(stops) > _MAX_STOPS or any(len(stop) > _MAX_STOP_LENGTH for stop in stops):
+            message = f"stop takes at most {_MAX_STOPS} strings, of up to {_MAX_STOP_LENGTH} characters each."
+            raise Refusal(400, message, "stop", "invalid_value")
+        return stops
+
+    def _bias(self) -> dict[int, float] | None:
+        try:
+            return {int(token): bias for token, bias in (self.logit_bias or {}).items()} or None
+        except ValueError:
+            message = 'The keys of logit_bias are token ids, as in {"42": -100}.'
+            raise Refusal(400, message, "logit_bias", "invalid_value") from None
+
+
+class ChatBody(Body):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+    mm_processor_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+    @property
+    def top_count(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise Refusal(400, "top_logprobs needs logprobs=true.", "top_logprobs", "invalid_value")
+        return self.top_logprobs if self.logprobs else None
+
+
+class TextBody(Body):
+    prompt: str | list[Any]
+    logprobs: _TopCount | None = None
+
+    @property
+    def top_count(self) -> int | None:
+        return self.logprobs
+
+
+def _asked(
+    sent: dict[str, Any], model: type[BaseModel], unsupported: dict[str, tuple[Any, ...]], prefix: str = ""
+) -> dict[str, Any]:
+    """The fields that ask for something. null is the same as leaving a field out."""
+    fields, known = {}, model.model_fields
+    for name, value in sent.items():
+        if value is None or value in unsupported.get(name, ()):
+            continue
+        param = prefix + name[:100]
+        if name in unsupported:
+            remedy = "".join(f", or send {json.dumps(neutral)}" for neutral in unsupported[name][:1])
+            message = f"{param} is not supported by this server: leave it out{remedy}."
+            raise Refusal(400, message, param, "unsupported_parameter")
+        if name not in known:
+            raise Refusal(400, str(unknown_name("field", param, known)), param, "unknown_parameter")
+        fields[name] = value
+    return fields

@@ -1,0 +1,39 @@
+"""Errors in OpenAI's shape."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from workbench.errors import EngineError, InputError
+
+log = logging.getLogger("workbench.server")
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+# Messages quote what was sent, and that can be megabytes.
+_LONGEST_MESSAGE = 2000
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        if len(message) > _LONGEST_MESSAGE:
+            message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+        self.headers = _HEADERS.get(status, {})
+
+    @classmethod
+    def of(cls, error: Exception) -> Refusal:
+        """What the client is told. The details of an unforeseen error go to the log only."""
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, InputError):
+            return cls(400, str(error))
+        log.error("A request failed.", exc_info=error)
+        return cls(500, str(error) if isinstance(error, EngineError) else "The server failed: see its log.")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}

@@ -1,0 +1,160 @@
+"""Answers in OpenAI's shapes, whole or chunk by chunk."""
+
+from __future__ import annotations
+
+import codecs
+import time
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar
+
+from workbench.engine.request import Scored, Update
+from workbench.grounding import Box, Point
+from workbench.models.tokenizer import Tokenizer
+from workbench.runtime.answer import regions_of
+from workbench.runtime.run import Run
+from workbench.server.protocol import Body
+
+Json = dict[str, Any]
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class Reply(ABC):
+    """One request's reply. Choices are numbered prompt by prompt, then sample by sample."""
+
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request_id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
+        self._head = {"id": request_id, "created": int(time.time()), "model": model}
+        self._body = body
+        self._tokenizer = tokenizer
+
+    def whole(self, runs: Sequence[Run]) -> Json:
+        samples = [run.answered([done]) for run in runs for done in run.completions]
+        choices = [
+            self._choice(index, sample.completions[0].text, sample.completions[0].tokens, sample)
+            for index, sample in enumerate(samples)
+        ]
+        return {**self._head, "object": self.whole_object, "choices": choices, "usage": usage(runs)}
+
+    def opening(self) -> list[Json]:
+        return []
+
+    def chunks(self, index: int, update: Update, finished: Run | None) -> list[Json]:
+        """`finished` comes with a choice's last update, and holds that sample alone."""
+        if not (update.text or finished or self._body.top_count is not None or self._body.return_token_ids):
+            return []
+        return [
+            self._chunk([self._choice(index, update.text, [update.token] if update.token else [], finished)])
+        ]
+
+    def closing(self, runs: Sequence[Run]) -> list[Json]:
+        return [self._chunk([]) | {"usage": usage(runs)}] if self._body.stream_options.include_usage else []
+
+    def _chunk(self, choices: list[Json]) -> Json:
+        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
+
+    def _choice(self, index: int, text: str, tokens: Sequence[Scored], finished: Run | None) -> Json:
+        logprobs = None if self._body.top_count is None else self._logprobs(index, tokens)
+        choice = {"index": index, **self._text(text), "logprobs": logprobs, "finish_reason": None}
+        if self._body.return_token_ids:
+            choice["token_ids"] = [token.token_id for token in tokens]
+        if finished is not None:
+            [done], regions = finished.completions, regions_of(finished)
+            choice["finish_reason"], choice["stop_reason"] = done.finish_reason, done.stop_reason
+            choice["boxes"] = [_region(region) for region in regions if isinstance(region, Box)]
+            choice["points"] = [_region(region) for region in regions if isinstance(region, Point)]
+            if self._body.return_token_ids:
+                choice["prompt_token_ids"] = finished.prompt.token_ids
+        return choice
+
+    def _spelt(self, token_id: int) -> str:
+        """No two tokens look alike: neither parts of characters, nor ids that have no text."""
+        return (
+            self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace") or f"token_id:{token_id}"
+        )
+
+    @abstractmethod
+    def _text(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json: ...
+
+
+class ChatReply(Reply):
+    whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> list[Json]:
+        choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [self._chunk([{"index": index, **choice}]) for index in range(self._body.n)]
+
+    def _text(self, text: str) -> Json:
+        if self._body.stream:
+            return {"delta": {"content": text}}
+        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+
+    def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:
+        content = [
+            self._entry(token.token_id, token.logprob)
+            | {"top_logprobs": [self._entry(*rival) for rival in token.top]}
+            for token in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        data = self._tokenizer.token_bytes(token_id)
+        return {"token": self._spelt(token_id), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+
+
+class TextReply(Reply):
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, request_id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
+        super().__init__(request_id, model, body, tokenizer)
+        # By choice, the characters so far. One can span several tokens, and so several chunks.
+        self._lengths: Counter[int] = Counter()
+        self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
+            lambda: codecs.getincrementaldecoder("utf-8")("replace")
+        )
+
+    def _text(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:
+        data, offsets = self._tokenizer.token_bytes, []
+        for token in tokens:
+            offsets.append(self._lengths[index])
+            if self._body.skip_special_tokens is False or not self._tokenizer.is_special(token.token_id):
+                self._lengths[index] += len(self._decoders[index].decode(data(token.token_id)))
+        return {
+            "tokens": [self._spelt(token.token_id) for token in tokens],
+            "token_logprobs": [max(token.logprob, _IMPOSSIBLE) for token in tokens],
+            "top_logprobs": [
+                {
+                    self._spelt(token_id): max(logprob, _IMPOSSIBLE)
+                    for token_id, logprob in (*token.top, (token.token_id, token.logprob))
+                }
+                for token in tokens
+            ],
+            "text_offset": offsets,
+        }
+
+
+def usage(runs: Sequence[Run]) -> Json:
+    read = sum(len(run.prompt) for run in runs)
+    written = sum(len(done.tokens) for run in runs for done in run.completions)
+    return {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": sum(run.completions[0].num_cached_tokens for run in runs)},
+    }
+
+
+def _region(region: Box | Point) -> Json:
+    # The span counts special tokens, which the client's text usually lacks.
+    return {name: value for name, value in asdict(region).items() if name != "span"}

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+import torch
 from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
@@ -13,10 +15,14 @@ from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.inspect.activations import Tokens, activations
-from workbench.inspect.attention import Attention, attention
+from workbench.inspect.attention import Attention, Words, attention
 from workbench.inspect.capture import captured
+from workbench.inspect.confidence import Confidence, confidence
 from workbench.inspect.layout import Layout, backdrops, layout_of
-from workbench.inspect.selection import Selection
+from workbench.inspect.lens import Lens, lens
+from workbench.inspect.patches import Place, patch_attention
+from workbench.inspect.score import Scores, score
+from workbench.inspect.selection import Selection, select_media
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
 from workbench.runtime.answer import Spelling, regions_of
 from workbench.runtime.run import Run
@@ -108,14 +114,64 @@ class Result:
 
     def attention(
         self,
-        token: str | int | slice | None = None,
+        token: Words = None,
         layers: Selection = None,
         heads: Selection = None,
         *,
-        method: str = "raw",
+        method: str = "contrast",
+        of: str = "answer",
     ) -> Attention:
-        """Where the model looked to write a word of the answer, a token, a slice of tokens, or all of it."""
-        return attention(self._run, token, layers, heads, method)
+        """Where the model looked to write a word of the answer, a box, a token, a slice, or all of it.
+
+        `method` is "contrast", "raw", "relative" or "heads": see docs/attention.md. With of="prompt", the
+        word or index is the prompt's, and the query is that token's own.
+        """
+        return attention(self._run, token, layers, heads, method, of)
+
+    def patch_attention(
+        self,
+        where: Place,
+        layers: Selection = None,
+        heads: Selection = None,
+        *,
+        media: int = 0,
+        frame: int = 0,
+    ) -> Attention:
+        """Where the patch at (x, y), or the patches in a box, looked inside the vision tower."""
+        return patch_attention(self._run, where, layers, heads, media, frame)
+
+    def lens(
+        self,
+        layer: Selection = None,
+        tokens: Tokens = None,
+        *,
+        word: str | None = None,
+        top: int = 5,
+        media: int = 0,
+    ) -> Lens:
+        """What the model would say if it ended after a layer: the top words, or the probability of `word`.
+
+        By default it reads the tokens that predicted the answer, and for a single layer the picture too.
+        """
+        return lens(self._run, layer, tokens, word, top, media)
+
+    def score(self, answers: str | Iterable[str]) -> Scores:
+        """{answer: logprob} for answers exactly as spelt. Its `blank` has the same for a white picture."""
+        return score(self._run, answers)
+
+    def confidence(self) -> Confidence:
+        """The probability and the runner-up of each answer token, and of each digit of each box."""
+        return confidence(self._run)
+
+    def pixels(self, media: int = 0) -> Tensor:
+        """What the model saw, before normalising: uint8 [frames or tiles, height, width, 3]."""
+        return torch.tensor(self._run.prompt.spans[select_media(self._run.prompt, media)].visual.pixels)
+
+    @property
+    def positions(self) -> Tensor:
+        """The rotary positions, int64 [3, prompt + answer tokens]: time, row and column."""
+        prompt = self._run.prompt
+        return torch.tensor(prompt.positions_of(0, len(prompt) + len(self._run.answer_ids)))
 
     @cached_property
     def layout(self) -> Layout:

@@ -76,6 +76,8 @@ class Capture(Tap):
     """Copy rows to the host as float32, after the edits at that site. `pool` reduces over tokens."""
 
     pool: Literal["mean", "max"] | None = None
+    # At "pattern": for each of the first keys, the column that it is summed into, or -1 to drop it.
+    bins: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,32 +1,47 @@
-"""Where the model looked when it wrote part of its answer."""
+"""Where the model looked when it wrote part of its answer, or read part of its prompt."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
 from workbench.checks import check_names
 from workbench.errors import InputError
-from workbench.inspect.layout import backdrops, to_grid
+from workbench.grounding import Box, Point
+from workbench.inspect import maps
+from workbench.inspect.calibration import DEFAULT_TOP, calibration_of
+from workbench.inspect.faithfulness import FRACTIONS, Faithfulness, faithfulness
+from workbench.inspect.layout import to_grid, token_map
+from workbench.inspect.overlay import draw_maps
+from workbench.inspect.rows import generic_row, mean_row
 from workbench.inspect.selection import Selection, select
-from workbench.prompt import Span
 from workbench.runtime.answer import Spelling
 from workbench.runtime.run import Run
-from workbench.taps import Capture
-from workbench.viz import contact_sheet, draw_heat, html
+from workbench.viz import html
+
+Words = str | int | slice | Box | Point | None
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Attention:
+    """The weights of one query, or the mean of several, and a map of each picture made from them."""
+
     text: str
     weights: Tensor  # float32 [layers, heads, keys]
     grids: list[Tensor]  # per picture [rows, cols]; per video [time steps, rows, cols]
     image_share: float
-    _spans: tuple[Span, ...]
+    method: str
+    sinks: list[int]  # picture tokens that draw attention whatever is asked
+    _run: Run
+    _media: Sequence[int]  # of each grid
+    _explains: Sequence[int]  # the answer tokens that `faithfulness` scores
+    _caption: str
 
     @property
     def grid(self) -> Tensor:
@@ -35,35 +50,112 @@ class Attention:
         return self.grids[0]
 
     def draw(self) -> Image.Image:
-        overlays = []
-        for span, grid in zip(self._spans, self.grids or [self.grid]):
-            for backdrop, cells in zip(backdrops(span.visual), grid.reshape(-1, *grid.shape[-2:])):
-                scale = backdrop.width / span.visual.source_size[0]
-                width, height = span.visual.extent
-                overlays.append(draw_heat(backdrop, cells.numpy(), (width * scale, height * scale)))
-        return overlays[0] if len(overlays) == 1 else contact_sheet(overlays)
+        """The map over the original, or a sheet of pictures and steps on one scale. Sinks get a cross."""
+        # Where the method has not discounted sinks, they would drown the other cells.
+        return draw_maps(self._run, self._by_media(), self.sinks, hide_sinks=self.method == "raw")
+
+    def faithfulness(
+        self, fractions: Sequence[float] = FRACTIONS, *, controls: int = 3, seed: int = 0
+    ) -> Faithfulness:
+        """Erase the map's highest cells, and as many elsewhere, and see what is left of the answer."""
+        return faithfulness(self._run, self._by_media(), self._explains, fractions, controls, seed)
 
     def __repr__(self) -> str:
-        return f"Attention for {self.text!r}: {self.image_share:.0%} on pictures"
+        return self._caption
 
     def _repr_html_(self) -> str:
         return html.fragment(html.figure(self.draw(), repr(self)) if self.grids else repr(self))
 
+    def _by_media(self) -> dict[int, np.ndarray]:
+        return {media: grid.numpy() for media, grid in zip(self._media, self.grids)}
+
 
 def attention(
-    run: Run, which: str | int | slice | None, layers: Selection, heads: Selection, method: str
+    run: Run,
+    which: Words = None,
+    layers: Selection = None,
+    heads: Selection = None,
+    method: str = "contrast",
+    of: str = "answer",
 ) -> Attention:
-    check_names("attention method", [method], ["raw"])
-    spec, spelling = run.runtime.family.spec, Spelling(run.runtime.tokenizer, run.answer_ids)
-    tokens = spelling.select(which)
-    chosen_layers, chosen_heads = select("layers", layers, spec.layers), select("heads", heads, spec.heads)
-    queries = np.array(tokens) + len(run.prompt) - 1
-    capture = Capture(site="pattern", layers=frozenset(chosen_layers), tokens=queries, pool="mean")
-    [replayed] = run.runtime.engine.run([run.replay([capture], read_until=int(queries[-1]) + 1)])
-    weights = torch.stack(
-        [replayed.recordings[capture].values[layer][chosen_heads] for layer in chosen_layers]
-    )
-    mean, spans = weights.mean((0, 1)).numpy(), run.prompt.spans
-    grids = [torch.from_numpy(to_grid(span.visual, mean[span.indices])) for span in spans]
-    text = "".join(spelling.pieces[token] for token in tokens)
-    return Attention(text, weights, grids, sum(float(grid.sum()) for grid in grids), spans)
+    check_names("attention method", [method], maps.METHODS)
+    check_names("value of `of`:", [of], ("answer", "prompt"))
+    spec, spans = run.runtime.family.spec, run.prompt.spans
+    chosen = select("layers", layers, spec.layers), select("heads", heads, spec.heads)
+    text, tokens = _find(run, which, of)
+    queries = tokens if of == "prompt" else [len(run.prompt) - 1 + token for token in tokens]
+    explains = tokens if of == "answer" else range(len(run.answer_ids))
+    row = mean_row(run, queries)
+    weights = row if layers is None and heads is None else row[_grid_of(chosen)]
+    title = f"Attention for {text if len(text) <= 60 else text[:57] + '...'!r}"
+    if not spans:
+        return Attention(text, weights, [], 0.0, method, [], run, (), explains, f"{title}: no picture")
+
+    # A token of the prompt may come before a picture, which it then cannot see.
+    row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
+    sinks = [token for s in spans for token in s.indices[maps.find_sinks(row[..., s.indices])].tolist()]
+    asked = _on_pictures(run, row, chosen)
+    share = float(asked.sum(-1).mean())
+    grids, how = _make_grids(run, asked, chosen, method)
+    notes = [f"{share:.0%} on pictures", how]
+    if sinks:
+        notes.append(f"{len(sinks)} sink{'s' * (len(sinks) > 1)} crossed")
+    if token_map(run.runtime, spans[0].visual) is not None:
+        notes.append("carried to the patches through the resampler's own attention")
+    caption = f"{title}: {'; '.join(notes)}"
+    return Attention(text, weights, grids, share, method, sinks, run, range(len(spans)), explains, caption)
+
+
+def _find(run: Run, which: Words, of: str) -> tuple[str, Sequence[int]]:
+    spelling = Spelling(run.runtime.tokenizer, run.answer_ids if of == "answer" else run.prompt.token_ids)
+    if of == "prompt" and which is None and run.prompt.spans:
+        which = slice(min(run.prompt.spans[-1].stop, len(run.prompt) - 1), None)
+    tokens = spelling.select(which, of)
+    return "".join(spelling.pieces[token] for token in tokens), tokens
+
+
+def _grid_of(chosen: tuple[list[int], list[int]]) -> tuple[Tensor, Tensor]:
+    """What indexes [layers, heads, ...] by a choice of both."""
+    return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
+
+
+def _on_pictures(run: Run, row: Tensor, chosen: tuple[list[int], list[int]]) -> Tensor:
+    keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
+    layers, heads = _grid_of(chosen)
+    return row[layers[..., None], heads[:, None], keys]
+
+
+def _make_grids(
+    run: Run, asked: Tensor, chosen: tuple[list[int], list[int]], method: str
+) -> tuple[list[Tensor], str]:
+    """Each picture's map, and how it was made."""
+    if method == "raw":
+        return _lay_out(run, asked.mean((0, 1))), "raw mean"
+    calibration = calibration_of(run.runtime)
+    if method == "heads" and calibration is not None:
+        best, source = (
+            maps.best_heads(calibration.shares[_grid_of(chosen)], len(calibration.heads)),
+            "calibrated",
+        )
+    else:
+        generic = _on_pictures(run, generic_row(run), chosen)
+        if method == "relative":
+            pairs = zip(_lay_out(run, asked.mean((0, 1))), _lay_out(run, generic.mean((0, 1))))
+            return [
+                ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs
+            ], "relative to a generic prompt"
+        values, scores = maps.contrast(asked, generic)
+        if method == "contrast":
+            return _lay_out(run, values), "contrast with a generic prompt"
+        best, source = maps.best_heads(scores, DEFAULT_TOP), "uncalibrated"
+    names = ", ".join(f"{chosen[0][layer]}.{chosen[1][head]}" for layer, head in best)
+    return _lay_out(run, torch.stack([asked[place] for place in best]).mean(0)), f"{source} heads {names}"
+
+
+def _lay_out(run: Run, values: Tensor) -> list[Tensor]:
+    visuals = [span.visual for span in run.prompt.spans]
+    parts = values.split([visual.num_tokens for visual in visuals])
+    return [
+        torch.from_numpy(to_grid(visual, part.numpy(), token_map(run.runtime, visual)))
+        for visual, part in zip(visuals, parts)
+    ]

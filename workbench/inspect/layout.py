@@ -46,16 +46,9 @@ class Layout:
         Tiles and their overview both count. `frames` picks a video's time steps; the default is all.
         """
         span = self._prompt.spans[select_media(self._prompt, media)]
-        x1, y1, x2, y2 = bounds(box)
-        if x1 > x2 or y1 > y2:
-            raise InputError(f"The box {(x1, y1, x2, y2)} has its corners reversed: give (x1, y1, x2, y2).")
         cells, steps = self._cells(span.visual)
-        low = np.array([x1, y1]) + _SLACK
-        # A line or a point belongs to the cells that it lies in.
-        high = np.maximum(np.array([x2, y2]) - _SLACK, low)
-        inside = ((cells[:, :2] <= high) & (low < cells[:, 2:])).all(1)
-        inside &= np.isin(steps, select("frames", frames, span.visual.views[0].frames))
-        return span.indices[inside].tolist()
+        in_time = np.isin(steps, select("frames", frames, span.visual.views[0].frames))
+        return span.indices[overlapping(cells, box) & in_time].tolist()
 
     def box(self, token: int) -> XYXY:
         """A picture token's cell, in pixels of the original. It passes the edge if the picture was padded."""
@@ -114,7 +107,7 @@ def token_map(runtime: Runtime, visual: Visual) -> np.ndarray | None:
     """None where tokens are patches, which needs no running model."""
     if visual not in _TOKEN_MAPS:
         maps = None
-        if getattr(runtime.family.build_tower(), "has_token_map", False):
+        if runtime.family.build_tower().has_token_map:
             maps = runtime.engine.call(lambda r: r.model.visual.token_map(visual, r.ops, r.dtype))
         _TOKEN_MAPS[visual] = None if maps is None else maps.cpu().numpy()
     return _TOKEN_MAPS[visual]
@@ -126,6 +119,16 @@ def cell_boxes(shape: Sequence[int], rect: Sequence[float]) -> np.ndarray:
     xs, ys = np.linspace(rect[0], rect[2], cols + 1), np.linspace(rect[1], rect[3], rows + 1)
     row, col = np.indices((rows, cols)).reshape(2, -1)
     return np.stack([xs[col], ys[row], xs[col + 1], ys[row + 1]], 1)
+
+
+def overlapping(cells: np.ndarray, box: Box | Sequence[float]) -> np.ndarray:
+    """bool [cells]. A line or a point belongs to the cells that it lies in."""
+    x1, y1, x2, y2 = bounds(box)
+    if x1 > x2 or y1 > y2:
+        raise InputError(f"The box {(x1, y1, x2, y2)} has its corners reversed: give (x1, y1, x2, y2).")
+    low = np.array([x1, y1]) + _SLACK
+    high = np.maximum(np.array([x2, y2]) - _SLACK, low)
+    return ((cells[:, :2] <= high) & (low < cells[:, 2:])).all(1)
 
 
 def token_order(visual: Visual) -> np.ndarray:

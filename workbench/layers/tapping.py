@@ -62,6 +62,8 @@ class Tapper:
 
     def record(self, capture: Capture, layer: int, values: Tensor, indices: np.ndarray) -> None:
         """Keep `values`, which the caller must not change afterwards."""
+        if capture.bins is not None:
+            values = _binned(values, capture.bins)
         self._stores[capture].setdefault(layer, _Store(capture.pool)).add(values, indices)
 
     def recordings(self) -> dict[Capture, Recording]:
@@ -87,6 +89,12 @@ class Tapper:
         except BaseException as error:
             self.error = error
             return x
+
+
+def _binned(rows: Tensor, bins: np.ndarray) -> Tensor:
+    columns = torch.from_numpy(bins[: rows.shape[-1]] + 1).to(rows.device)
+    sums = rows.new_zeros(*rows.shape[:-1], int(bins.max()) + 2)
+    return sums.index_add_(-1, columns, rows[..., : len(columns)])[..., 1:]
 
 
 class _Store:

@@ -37,13 +37,22 @@ class Spelling:
         """The tokens that overlap those characters."""
         return range(bisect_right(self._ends, start), min(bisect_left(self._starts, stop), len(self.pieces)))
 
-    def select(self, which: str | int | slice | None, what: str = "answer") -> Sequence[int]:
-        """The tokens of a word's first occurrence, one token, a slice of them, or all."""
+    def select(self, which: str | int | slice | Box | Point | None, what: str = "answer") -> Sequence[int]:
+        """The tokens of a word, of a box's coordinates, one token, a slice of them, or all.
+
+        A word is taken at its first occurrence in an answer, and at its last in a prompt, where that is
+        the question and not the system message or an earlier turn.
+        """
         count = len(self.pieces)
         if isinstance(which, str):
             chosen: Sequence[int] = self._find(which, what)
         elif which is None or isinstance(which, slice):
-            chosen = sorted(range(count)[which or slice(None)])
+            try:
+                chosen = sorted(range(count)[which or slice(None)])
+            except (TypeError, ValueError):
+                raise InputError(f"{which!r}: give a slice of whole numbers, and no step of 0.") from None
+        elif isinstance(which, Box | Point) and what == "answer":
+            chosen = self.tokens_of(*which.span)
         else:
             chosen = [check_int(f"{what} token index", which, -count, count - 1) % count]
         if not chosen:
@@ -61,9 +70,11 @@ class Spelling:
                 escaped,
                 f"(?i){escaped}",
             ):
-                if match := re.search(pattern, text):
-                    return self.tokens_of(*match.span())
-        shown = self.text if len(self.text) <= 200 else self.text[:200] + "..."
+                if word and (matches := list(re.finditer(pattern, text))):
+                    return self.tokens_of(*matches[-1 if what == "prompt" else 0].span())
+        shown = self.text
+        if len(shown) > 200:
+            shown = "..." + shown[-200:] if what == "prompt" else shown[:200] + "..."
         raise InputError(f"{word!r} is not in the {what} {shown!r}: give one of its words, or a token index.")
 
 

@@ -21,6 +21,8 @@ _RAMP = np.array(
     ]
 )
 _COLORS = np.stack([np.interp(np.linspace(0, 1, 256), _RAMP[:, 0], c) for c in _RAMP[:, 1:].T], -1)
+# Rows drawn at a time, so that a large picture is held once and not once per layer of the drawing.
+_STRIP = 512
 
 
 def draw_heat(
@@ -28,6 +30,7 @@ def draw_heat(
     grid: np.ndarray,
     extent: tuple[float, float] | None = None,
     marks: Sequence[tuple[int, int]] = (),
+    limits: tuple[float, float] | None = None,
 ) -> Image.Image:
     """A copy of the picture under a heat map that runs from the lowest cell (dark) to the highest (yellow).
 
@@ -37,6 +40,8 @@ def draw_heat(
             Give it when the picture was padded.
         marks: The (row, col) of attention sinks. They get a cross, and are left out of the map so that
             they cannot drown the other cells.
+        limits: The weights at the two ends of the scale, for maps that share one. Marked cells then keep
+            their colour.
     """
     canvas = rgb_copy(image)
     values = _checked_grid(grid)
@@ -50,14 +55,19 @@ def draw_heat(
             True
         )
 
-    visible = (0, 0, min(canvas.width / cell_width, cols), min(canvas.height / cell_height, rows))
-    field = Image.fromarray(_levels(values, sinks)).resize(canvas.size, Image.Resampling.BICUBIC, visible)
-    overlay = field.convert("L")
-    overlay.putpalette(_COLORS.round().astype(np.uint8).tobytes(), "RGBA")
-    overlay = overlay.convert("RGBA")
-    # Muted, so that a red or yellow object is not taken for heat.
-    canvas = Image.blend(canvas, canvas.convert("L").convert("RGB"), 0.4)
-    canvas.paste(overlay, mask=overlay)
+    levels = Image.fromarray(_levels(values, sinks) if limits is None else _scaled(values, *limits))
+    across, down = min(canvas.width / cell_width, cols), min(canvas.height / cell_height, rows)
+    for top in range(0, canvas.height, _STRIP):
+        bottom = min(top + _STRIP, canvas.height)
+        strip = canvas.crop((0, top, canvas.width, bottom))
+        visible = (0, down * top / canvas.height, across, down * (bottom / canvas.height))
+        overlay = levels.resize(strip.size, Image.Resampling.BICUBIC, visible).convert("L")
+        overlay.putpalette(_COLORS.round().astype(np.uint8).tobytes(), "RGBA")
+        overlay = overlay.convert("RGBA")
+        # Muted, so that a red or yellow object is not taken for heat.
+        strip = Image.blend(strip, strip.convert("L").convert("RGB"), 0.4)
+        strip.paste(overlay, mask=overlay)
+        canvas.paste(strip, (0, top))
 
     arm = max(2.0, min(0.25 * cell_width, 0.25 * cell_height, max(canvas.size) / 60))
     for row, col in np.argwhere(sinks):
@@ -78,6 +88,11 @@ def _checked_grid(grid: np.ndarray) -> np.ndarray:
     if not np.isfinite(values).all():
         raise InputError("The grid holds NaN or infinity, which have no colour: replace them first.")
     return values.astype(np.float64)
+
+
+def _scaled(values: np.ndarray, low: float, high: float) -> np.ndarray:
+    span = check_number("the upper limit", high, check_number("the lower limit", low)) - low
+    return (255 * (values - low) / (span or 1)).clip(0, 255).astype(np.float32)
 
 
 def _levels(values: np.ndarray, sinks: np.ndarray) -> np.ndarray:

@@ -45,8 +45,11 @@ def figure(image: Image.Image, caption: str = "", *, max_side: int = 1024) -> Ma
     )
 
 
-def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
-    """A table whose cells are text, numbers or figures. Columns of numbers are set flush right."""
+def table(header: Sequence[object], rows: Iterable[Sequence[object]], *, dense: bool = False) -> Markup:
+    """A table whose cells are text, numbers or figures. Columns of numbers are set flush right.
+
+    A `dense` table has small cells that never wrap.
+    """
     body = [list(row) for row in rows]
     for index, row in enumerate(body):
         if len(row) != len(header):
@@ -62,9 +65,16 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
         cell = Markup('<{0} class="{1}">{2}</{0}>')
         return _element("tr", _join(cell.format(tag, style, _text(v)) for style, v in zip(styles, cells)))
 
-    return Markup('<div class="wb-table"><table><thead>{}</thead><tbody>{}</tbody></table></div>').format(
-        line("th", header), _join(line("td", row) for row in body)
+    return Markup('<div class="wb-table{}"><table><thead>{}</thead><tbody>{}</tbody></table></div>').format(
+        " wb-dense" * dense, line("th", header), _join(line("td", row) for row in body)
     )
+
+
+def shaded_text(pieces: Iterable[tuple[str, float, str]]) -> Markup:
+    """Running text. Each piece is (text, the strength of its shade from 0 to 1, its tooltip)."""
+    span = Markup('<span style="background:rgba(252,150,20,{:.2f})" title="{}">{}</span>')
+    spans = (span.format(0.7 * level, _text(str(tip)), _text(str(text))) for text, level, tip in pieces)
+    return _element("div", _join(spans), "wb-shaded")
 
 
 def card(

@@ -1,0 +1,73 @@
+"""From the heads' attention to one map, and how well a map finds a box. Nothing here runs a model.
+
+`asked` and `generic` are float32 [layers, heads, picture tokens]: the pictures' part of the row in question,
+and of the generic prompt's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from workbench.inspect.layout import cell_boxes
+
+METHODS = ("contrast", "raw", "relative", "heads")
+TINY = 1e-20
+# A sink takes this many times an even share of a picture's attention, and at least this part of it.
+_SINK_TIMES, _SINK_SHARE = 5, 0.005
+
+
+def contrast(asked: Tensor, generic: Tensor) -> tuple[Tensor, Tensor]:
+    """A map [picture tokens] that sums to 1, and each head's weight in it, [layers, heads].
+
+    A head's attention to a token counts by the log of how much larger a part of the head's map it is than
+    under the generic prompt. A sink is as large in both, so it drops out. Heads are then weighted by their
+    totals, which favours the few that both look at the picture and follow the question.
+    """
+    total, weights = torch.zeros(asked.shape[-1]), torch.zeros(asked.shape[:2])
+    for layer, (ours, theirs) in enumerate(zip(asked, generic)):
+        gain = ours * (shares(ours) / shares(theirs).clamp_min(TINY)).clamp_min(1).log()
+        weights[layer] = gain.sum(-1)
+        total += weights[layer] @ gain
+    return shares(total), weights
+
+
+def shares(values: Tensor) -> Tensor:
+    return values / values.sum(-1, keepdim=True).clamp_min(TINY)
+
+
+def best_heads(scores: Tensor, count: int) -> list[tuple[int, int]]:
+    """The places of the highest of [layers, heads], best first."""
+    best = scores.flatten().argsort(descending=True, stable=True)[:count]
+    return [divmod(index, scores.shape[1]) for index in best.tolist()]
+
+
+def find_sinks(asked: Tensor) -> np.ndarray:
+    """bool [tokens], from all the layers' attention to one picture.
+
+    The first half of the layers hardly follows the question, so what stands out there is a sink.
+    """
+    early = shares(asked[: max(1, len(asked) // 2)].mean((0, 1)))
+    return (early > max(_SINK_TIMES / len(early), _SINK_SHARE)).numpy()
+
+
+class OnBox(NamedTuple):
+    hit: np.ndarray  # whether the centre of the highest cell is in the box
+    share: np.ndarray  # of the map, counting each cell by how much of it is in the box
+    chance_hit: float  # the same two for a random peak and an even map
+    chance_share: float
+
+
+def on_box(grids: np.ndarray, extent: Sequence[float], box: Sequence[float]) -> OnBox:
+    """Judge maps [..., rows, cols] that cover `extent` against a box in the same pixels."""
+    cells = cell_boxes(grids.shape[-2:], (0, 0, *extent))
+    low, high, corners = cells[:, :2], cells[:, 2:], np.array(box)
+    centred = ((corners[:2] <= (low + high) / 2) & ((low + high) / 2 <= corners[2:])).all(1)
+    inside = ((np.minimum(high, corners[2:]) - np.maximum(low, corners[:2])).clip(0) / (high - low)).prod(1)
+    flat = grids.reshape(*grids.shape[:-2], -1)
+    share = flat @ inside / np.maximum(flat.sum(-1), TINY)
+    return OnBox(centred[flat.argmax(-1)], share, float(centred.mean()), float(inside.mean()))

@@ -1,0 +1,79 @@
+"""The log-probability of answers that the model is made to give."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from workbench.errors import InputError
+from workbench.inspect.erasing import blanked
+from workbench.runtime.run import Run
+from workbench.viz import html
+
+
+class Scores(dict[str, float]):
+    """{answer: the summed logprob of its tokens}, with no stop token and no penalty."""
+
+    def __init__(self, run: Run, answers: Mapping[str, list[int]]) -> None:
+        super().__init__(_logprobs(run, answers))
+        self._run, self._answers = run, answers
+
+    @cached_property
+    def blank(self) -> dict[str, float]:
+        """The same with every picture white: what the prompt alone suggests."""
+        if not self._run.prompt.spans:
+            raise InputError("The prompt has no picture to blank: the scores are their own baseline.")
+        return _logprobs(replace(self._run, prompt=blanked(self._run.prompt)), self._answers)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy is a plain dict, since a model cannot be pickled."""
+        return dict, (dict(self),)
+
+    def _repr_html_(self) -> str:
+        header = ["Answer", "Logprob", "Probability"]
+        rows = [[repr(text), f"{value:.2f}", f"{math.exp(value):.3f}"] for text, value in self.items()]
+        if self._run.prompt.spans and ("blank" in vars(self) or not self._run.runtime.engine.closed):
+            header += ["Logprob on a blank picture", "Gain from the picture"]
+            for row, (text, value) in zip(rows, self.items()):
+                blank = self.blank.get(text, math.nan)
+                row += [f"{blank:.2f}", f"{value - blank:+.2f}"]
+        parts: list[str] = [html.table(header, rows)]
+        if self._run.completions[0].text[:1] == " " and not any(text[:1] == " " for text in self):
+            parts.append("The model's own answer starts with a space, and these do not.")
+        return html.fragment(*parts)
+
+
+def score(run: Run, answers: str | Iterable[str]) -> Scores:
+    listed = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str) else [answers]
+    if not listed:
+        raise InputError("There is no answer to score: give some, as in ['red', 'blue'].")
+    room, encoded = run.runtime.capacity.context - len(run.prompt), {}
+    for answer in listed:
+        if not isinstance(answer, str) or not answer:
+            raise InputError(f"Cannot score {answer!r}: give each answer as text that is not empty.")
+        encoded[answer] = _encode(run, answer)
+        if len(encoded[answer]) > room:
+            raise InputError(
+                f"An answer has {len(encoded[answer])} tokens, but max_model_len leaves {room}: shorten it."
+            )
+    return Scores(run, encoded)
+
+
+def _encode(run: Run, answer: str) -> list[int]:
+    """Box markers are tokens, as in the model's own answers. Any other special token's name is text."""
+    tokenizer, ids, done = run.runtime.tokenizer, [], 0
+    for match in tokenizer.special_pattern.finditer(answer):
+        if match[0] in run.runtime.family.answer_markup:
+            ids += [*tokenizer.encode_text(answer[done : match.start()]), tokenizer.special_ids[match[0]]]
+            done = match.end()
+    return ids + tokenizer.encode_text(answer[done:])
+
+
+def _logprobs(run: Run, answers: Mapping[str, list[int]]) -> dict[str, float]:
+    replays = run.runtime.engine.run(
+        run.replay(answer=ids, score_from=len(run.prompt)) for ids in answers.values()
+    )
+    return {text: sum(token.logprob for token in done.scores) for text, done in zip(answers, replays)}

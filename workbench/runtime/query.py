@@ -76,6 +76,8 @@ class Query:
     params: SamplingParams = field(default_factory=lambda: SamplingParams(temperature=0))
     options: MediaOptions = field(default_factory=MediaOptions)
     taps: tuple[TapMaker, ...] = ()
+    # A record of what `Result.but` has put into `media` and `taps`, so that it can do so again.
+    edits: tuple[Any, ...] = ()
 
     @property
     def question(self) -> str:

@@ -1,0 +1,209 @@
+"""transformers' model on the CPU, and the request as its processor reads it."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.errors import InputError
+from workbench.inspect.reference_models import ADAPTERS, Seen
+from workbench.models.checkpoint import Checkpoint
+from workbench.models.weights import list_weights
+from workbench.runtime.query import Chat
+from workbench.runtime.run import Run
+
+_POSITION_INPUTS = ("image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The reference's reading of the prompt, followed by our answer."""
+
+    prompt_ids: list[int]
+    ids: Tensor  # int64 [prompt + answer]
+    kinds: Tensor  # the same shape: 0 for text, 1 for a picture's token, 2 for a video's
+    positions: Tensor  # int64 [3, prompt + answer]
+    visuals: list[Seen]
+    shared: list[str]  # what the reference had to take from us
+
+
+class Reference:
+    """Its blocks keep their stored dtype, and are widened to float32 one at a time."""
+
+    def __init__(self, run: Run, weights: str | os.PathLike[str] | None) -> None:
+        import transformers
+
+        own = run.runtime.family.checkpoint
+        checkpoint = own if weights is None else Checkpoint.find(weights)
+        _check(run, checkpoint)
+        self.adapter = ADAPTERS[own.config["model_type"]]
+        self.version: str = transformers.__version__
+        has_processor = any(checkpoint.folder.glob("*processor_config.json"))
+        folder = (checkpoint if has_processor else own).folder
+        try:
+            self.processor = transformers.AutoProcessor.from_pretrained(folder)
+            self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
+                folder, backend=self.adapter.backend()
+            )
+        except ImportError as error:
+            raise InputError(
+                "transformers' processor lacks a package: run `pip install 'vlm-workbench[reference]'`."
+            ) from error
+
+        checkpoint.fetch_weights()
+        dtypes = {tensor.dtype for tensor in list_weights(checkpoint) if tensor.dtype.is_floating_point}
+        self.stored: torch.dtype = reduce(torch.promote_types, dtypes)
+        # SDPA never builds the query-by-key matrix.
+        whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
+            checkpoint.folder, dtype=self.stored, attn_implementation="sdpa", output_loading_info=True
+        )
+        if missing := sorted(report["missing_keys"]):
+            raise InputError(
+                f"transformers finds no {missing[0]} in {checkpoint.name!r} and would make it up: "
+                "give a complete checkpoint as verify(reference=folder)."
+            )
+        self.config, self.model, self.head = whole.config, whole.model, whole.lm_head
+        self.decoder = self.model.get_submodule(self.adapter.decoder)
+        self.blocks: nn.ModuleList = self.model.get_submodule(self.adapter.blocks)
+        narrow = {*self.blocks.parameters(), *self.decoder.layers.parameters()}
+        self._parameters = set(whole.parameters())
+        for parameter in self._parameters - narrow:
+            parameter.data = parameter.data.float()
+
+    def close(self) -> None:
+        """Free the weights now, even if a traceback or a cycle still holds the modules."""
+        for parameter in self._parameters:
+            parameter.data = torch.empty(0)
+
+    def known_fault(self, run: Run) -> str | None:
+        """Warn of, and return, what this release of transformers is known to get wrong in this request."""
+        from packaging.version import Version
+
+        since = self.adapter.video_since
+        has_video = any(span.visual.kind == "video" for span in run.prompt.spans)
+        if not (since and has_video and Version(self.version).release < Version(since).release):
+            return None
+        fault = f"transformers {self.version} may misplace this model's video: install {since} or later."
+        warnings.warn(fault, stacklevel=2)
+        return fault
+
+    def read(self, run: Run) -> Inputs:
+        """One call of the processor for each picture, since each may have limits of its own."""
+        spans, shared = run.prompt.spans, []
+        every = [run.runtime.prompts.defaults, run.query.options, *(item.options for item in run.query.media)]
+        resized = any(options.given() for options in every)
+        pieces = self._own_pieces(run)
+        if pieces is None:
+            pieces = _our_pieces(run)
+            shared.append("the token ids of the text")
+
+        ids: list[int] = []
+        kinds: list[int] = []
+        batches = []
+        for (before, text), span in zip(pieces, spans):
+            batches.append(batch := self.adapter.process(self.processor, text, span.visual, resized))
+            new = batch["input_ids"][0].tolist()
+            pads = {self.config.image_token_id: 1, getattr(self.config, "video_token_id", None): 2}
+            ids += before + new
+            kinds += [0] * len(before) + [pads.get(token, 0) for token in new]
+            if span.visual.kind == "video":
+                shared.append("the sampled and resized frames of video, with their times")
+            else:
+                shared.append("the decoded upright picture" + ", and its size settings" * resized)
+                shared += ["the size of a very thin picture"] * self.adapter.is_thin(span.visual)
+        before, text = pieces[-1]
+        ids += before + self.processor.tokenizer.encode(text, add_special_tokens=False)
+
+        all_ids = torch.tensor(ids + run.answer_ids)
+        all_kinds = torch.tensor(kinds + [0] * (len(all_ids) - len(kinds)))
+        visuals = [self.adapter.seen(batch, self.config) for batch in batches]
+        positions = self._positions(all_ids, all_kinds, batches)
+        return Inputs(ids, all_ids, all_kinds, positions, visuals, list(dict.fromkeys(shared)))
+
+    def _own_pieces(self, run: Run) -> list[tuple[list[int], str]] | None:
+        """The prompt as transformers renders it, cut after each placeholder. None if it cannot say it."""
+        body = run.query.body
+        if isinstance(body, Chat):
+            texts = [part.text for turn in body.turns for part in turn.parts if part.kind == "text"]
+            # We keep a user's "<|im_end|>" as text, and transformers would not.
+            if any(map(run.runtime.tokenizer.special_pattern.search, texts)):
+                return None
+            known = ("image", "video") if self.adapter.multi_axis else ("image",)
+
+            def entry(kind: str, text: str) -> dict[str, str]:
+                if kind in ("text", "markup"):
+                    return {"type": "text", "text": text}
+                return {"type": kind if kind in known else "image"}
+
+            messages = [
+                {"role": turn.role, "content": [entry(part.kind, part.text) for part in turn.parts]}
+                for turn in body.turns
+            ]
+            body = self.processor.apply_chat_template(messages, tokenize=False, **body.variables)
+        if not isinstance(body, str):
+            return None
+        cuts = [0, *(match.end() for match in re.finditer(self.adapter.marker, body)), len(body)]
+        if len(cuts) - 2 != len(run.prompt.spans):
+            return None
+        return [([], body[start:stop]) for start, stop in pairwise(cuts)]
+
+    def _positions(self, ids: Tensor, kinds: Tensor, batches: list[Any]) -> Tensor:
+        if not (self.adapter.multi_axis and batches):
+            return torch.arange(len(ids)).expand(3, -1)
+        found = {name: [torch.as_tensor(b[name]) for b in batches if name in b] for name in _POSITION_INPUTS}
+        grids = {name: torch.cat(parts) for name, parts in found.items() if parts}
+        positions, _ = self.model.get_rope_index(ids[None], mm_token_type_ids=kinds[None], **grids)
+        return positions[:, 0]
+
+
+@contextmanager
+def widened(block: nn.Module) -> Iterator[None]:
+    stored = [(parameter, parameter.data) for parameter in block.parameters()]
+    try:
+        for parameter, data in stored:
+            parameter.data = data.float()
+        yield
+    finally:
+        for parameter, data in stored:
+            parameter.data = data
+
+
+def _our_pieces(run: Run) -> list[tuple[list[int], str]]:
+    """Our ids before each visual, then its placeholder for the processor to expand."""
+    family, ids, cursor, pieces = run.runtime.family, list(run.prompt.token_ids), 0, []
+    for span in run.prompt.spans:
+        expansion = family.expand(span.visual)
+        start = span.start - int(expansion.feature_offsets[0])
+        pieces.append((ids[cursor:start], family.placeholders[span.visual.kind]))
+        cursor = start + len(expansion.token_ids)
+    return [*pieces, (ids[cursor:], "")]
+
+
+def _check(run: Run, reference: Checkpoint) -> None:
+    family = run.runtime.family
+    own = family.checkpoint
+    if (model_type := own.config.get("model_type")) not in ADAPTERS:
+        raise InputError(
+            f"transformers has no model for {own.name!r} (model_type {model_type!r}), so there is nothing "
+            "to verify against. wb.diff can still compare it across dtypes and kernels."
+        )
+    if scheme := reference.config.get("quantization_config"):
+        raise InputError(
+            f"{reference.name!r} is quantised ({scheme.get('quant_method')}), and the reference needs plain "
+            "weights: name a dequantised copy, as in verify(reference=folder)."
+        )
+    other = type(family)(reference) if reference.config.get("model_type") == model_type else None
+    if other is None or len({(f.tower_spec, f.spec.layers, f.spec.width) for f in (family, other)}) > 1:
+        raise InputError(
+            f"reference={reference.name!r} is another architecture than {own.name!r}: give the same model."
+        )

@@ -10,6 +10,8 @@ from workbench.checks import check_bool, check_int, check_names, check_number
 from workbench.errors import InputError
 
 MAX_SAMPLES = 1024
+# Far beyond any use, and far from where float32 logits would overflow.
+_MAX_FACTOR = 10**6
 
 
 @dataclass(kw_only=True)
@@ -45,11 +47,13 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         self.n = check_int("n", self.n, 1, MAX_SAMPLES)
-        self.temperature = check_number("temperature", self.temperature, 0)
+        self.temperature = check_number("temperature", self.temperature, 0, _MAX_FACTOR)
         self.top_p = check_number("top_p", self.top_p, 0, 1, above=True)
         self.top_k = check_int("top_k", self.top_k, -1)
         self.min_p = check_number("min_p", self.min_p, 0, 1)
-        self.repetition_penalty = check_number("repetition_penalty", self.repetition_penalty, 0, above=True)
+        self.repetition_penalty = check_number(
+            "repetition_penalty", self.repetition_penalty, 1 / _MAX_FACTOR, _MAX_FACTOR
+        )
         self.presence_penalty = check_number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_bool("ignore_eos", self.ignore_eos)

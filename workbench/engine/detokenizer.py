@@ -22,8 +22,13 @@ class Detokenizer:
         self.text += self._decoder.decode(data)
         if may_stop and self._cut_at_stop(before):
             return self._release(len(self.text))
+        # Only what is still held can begin a stop string, so a long one costs no more than a short one.
+        held = self.text[self._released :]
         unsettled = (
-            size for stop in self._stops for size in range(1, len(stop)) if self.text.endswith(stop[:size])
+            size
+            for stop in self._stops
+            for size in range(1, min(len(stop), len(held) + 1))
+            if held.endswith(stop[:size])
         )
         return self._release(len(self.text) - max(unsettled, default=0))
 

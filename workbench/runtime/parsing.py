@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from workbench import media
-from workbench.checks import check_int, check_names
+from workbench.checks import check_int, check_names, check_number
 from workbench.errors import InputError, unknown_name
 from workbench.media import MediaOptions
 from workbench.models.template import Part, Turn
@@ -31,7 +31,7 @@ def from_messages(messages: Any, variables: Mapping[str, Any] | None = None) -> 
 
 def from_question(given: Any, question: Any, system: str | None = None) -> Query:
     """`given` is None, one picture or video, or a list of them. A list inside it is a video's frames."""
-    for name, text in ("prompt", question), ("system", system or ""):
+    for name, text in ("prompt", question), ("system", "" if system is None else system):
         if not isinstance(text, str):
             raise InputError(f"The {name} must be text, not a {type(text).__name__}. Media comes first.")
     listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
@@ -131,10 +131,21 @@ def _raw_item(kind: Kind, source: Any, fps: float | None = None) -> MediaItem:
         source, metadata = source
         if media.origin(source) is None and metadata.get("fps") and "frames_indices" in metadata:
             frames = media.load_video(source).frames
-            times = np.asarray(metadata["frames_indices"]) / metadata["fps"]
-            rate = len(frames) / metadata.get("total_num_frames", len(frames)) * metadata["fps"]
+            times, rate = _timing(metadata, len(frames))
             return MediaItem(Source(kind, media.Video(frames, times, fps or rate), presized=True))
     return _item(kind, source, MediaOptions(fps=fps), kind == "video" and not isinstance(source, media.Video))
+
+
+def _timing(metadata: Mapping[str, Any], frames: int) -> tuple[np.ndarray, float]:
+    """When each sampled frame appears, and the rate at which they sample the source."""
+    fps = check_number("video metadata fps", metadata["fps"], 0, above=True)
+    total = metadata.get("total_num_frames", frames)
+    total = check_number("video metadata total_num_frames", total, 0, above=True)
+    try:
+        indices = np.asarray(metadata["frames_indices"], dtype=float)
+    except (TypeError, ValueError):
+        raise InputError("The video metadata's frames_indices must be a list of frame numbers.") from None
+    return indices / fps, frames / total * fps
 
 
 def _has_metadata(video: Any) -> bool:
@@ -142,6 +153,9 @@ def _has_metadata(video: Any) -> bool:
 
 
 def _pictures(given: Any) -> Sequence[Any]:
+    """As in vLLM, a 4-D array is a batch of pictures."""
+    if getattr(given, "ndim", None) == 4:
+        return list(given)
     return [] if given is None else given if isinstance(given, list | tuple) else [given]
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
+from workbench.models.tokenizer import Tokenizer
 from workbench.prompt import Kind, Prompt, Span, Visual
 from workbench.runtime.query import Chat, Query
 
@@ -37,10 +40,11 @@ class PromptBuilder:
         if places is None and isinstance(query.body, Chat | str):
             raise self._mismatch(ids, kinds)
         visuals, expansions = self._fit(query, 0 if places is None else len(ids))
-        places = places if places is not None else _find_expanded(ids, expansions)
         if places is None:
-            raise self._mismatch(ids, kinds)
-        prompt = _assemble(ids, places, visuals, expansions)
+            if (places := _find_expanded(ids, expansions)) is None:
+                raise self._mismatch(ids, kinds)
+            expansions = [replace(e, token_ids=ids[places[i]], lead="") for i, e in enumerate(expansions)]
+        prompt = _assemble(self.family.tokenizer, ids, places, visuals, expansions)
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
             raise self._too_long(len(prompt) - sum(costs), kinds, costs)
@@ -69,7 +73,7 @@ class PromptBuilder:
         if isinstance(body, Chat):
             texts = [part.text for turn in body.turns for part in turn.parts]
             self._check_characters(sum(map(len, texts)))
-            return family.encode_chat(body.turns, **body.variables)
+            return family.encode_chat(body.turns, **self._template_variables(body.variables))
         if isinstance(body, str):
             self._check_characters(len(body))
             markup = (family.turn_marker, *family.placeholders.values())
@@ -87,6 +91,17 @@ class PromptBuilder:
         if max(ids) >= family.spec.vocab_size:
             raise InputError(f"Token id {max(ids)} is outside the vocabulary of {family.spec.vocab_size}.")
         return ids
+
+    def _template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Those that the chat template reads. Any other would be lost without a word."""
+        variables = dict(given)
+        for name in given.keys() - {"add_generation_prompt", "continue_final_message"}:
+            if name in ("messages", *self.family.tokenizer.template_tokens):
+                raise InputError(f"chat_template_kwargs cannot set {name!r}, which is supplied: remove it.")
+            if name not in re.findall(r"\w+", self.family.checkpoint.chat_template):
+                warnings.warn(f"chat_template_kwargs: the chat template does not use {name!r}.", stacklevel=2)
+                del variables[name]
+        return variables
 
     def _check_characters(self, count: int) -> None:
         """Refuse a hopeless text before tokenising it. No vocabulary here has a longer token."""
@@ -176,7 +191,7 @@ def _find_expanded(ids: list[int], expansions: Sequence[Expansion]) -> dict[int,
     while start < len(ids):
         for item in unplaced:
             wanted = expansions[item].token_ids
-            if ids[start] == wanted[0] and ids[start : start + len(wanted)] == wanted:
+            if ids[start] == wanted[0] and expansions[item].matches(ids[start : start + len(wanted)]):
                 places[item] = slice(start, start := start + len(wanted))
                 unplaced.remove(item)
                 break
@@ -188,7 +203,11 @@ def _find_expanded(ids: list[int], expansions: Sequence[Expansion]) -> dict[int,
 
 
 def _assemble(
-    ids: list[int], places: Mapping[int, slice], visuals: Sequence[Visual], expansions: Sequence[Expansion]
+    tokenizer: Tokenizer,
+    ids: list[int],
+    places: Mapping[int, slice],
+    visuals: Sequence[Visual],
+    expansions: Sequence[Expansion],
 ) -> Prompt:
     token_ids: list[int] = []
     positions, spans, free, cursor = [], [], 0, 0
@@ -202,7 +221,7 @@ def _assemble(
         free += int(relative.max(initial=-1)) + 1
 
     for item, place in places.items():
-        append(ids[cursor : place.start])
+        append(tokenizer.extend(ids[cursor : place.start], expansions[item].lead))
         spans.append(Span(visuals[item], expansions[item].feature_offsets + len(token_ids)))
         append(expansions[item].token_ids, expansions[item].positions)
         cursor = place.stop

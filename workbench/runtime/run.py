@@ -109,6 +109,11 @@ class Run:
         It starts from the prefix cache wherever the captures allow.
         """
         edits = tuple(tap for tap in self.taps if not isinstance(tap, Capture))
+        # The scheduler would wait for ever for the pages of a sequence that can never fit.
+        if answer is not None and len(answer) > (room := self.runtime.capacity.context - len(self.prompt)):
+            raise InputError(
+                f"The answer has {len(answer):,} tokens, but max_model_len leaves {room:,}: shorten it."
+            )
         return Request(
             self.prompt,
             SamplingParams(prompt_logprobs=top),

@@ -43,4 +43,8 @@ class Streamer(Iterator[str]):
     __del__ = close
 
     def _finished(self) -> Run:
-        return self._run.answered([self._future.result()])
+        try:
+            return self._run.answered([self._future.result()])
+        except KeyboardInterrupt:
+            self.close()
+            raise

@@ -1,0 +1,43 @@
+"""Which requests reach Gradio."""
+
+from __future__ import annotations
+
+import re
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+# Pictures travel inside the HTML, so the routes with which Gradio serves files or fetches URLs stay shut.
+_ROUTES = re.compile(
+    r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
+    r"|gradio_api/(info|app_id|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|cancel|reset))"
+)
+_LOCAL = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
+# Whatever a later Gradio asks for, the browser goes to no other host.
+_POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
+
+
+class Gate:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["content-security-policy"] = _POLICY
+            await send(message)
+
+        refusal = _refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
+        app = self._app if refusal is None else PlainTextResponse(refusal, 403)
+        await app(scope, receive, send_with_policy)
+
+
+def _refusal(path: str, headers: Headers) -> str | None:
+    # A page can point its own name at 127.0.0.1, but the browser still sends that name.
+    host = headers.get("host", "")
+    if not _LOCAL.fullmatch(host):
+        return "The panel answers only as localhost. From another machine, forward its port with ssh -L."
+    if headers.get("origin", f"http://{host}") != f"http://{host}":
+        return "The panel takes requests only from its own page."
+    return None if _ROUTES.fullmatch(path) else "The panel does not serve this."

@@ -1,0 +1,96 @@
+"""The last action as a script. Every value goes through repr, so a user's text stays a string."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.runtime.core import Runtime
+from workbench.webui.attachments import Attachment
+from workbench.webui.exchange import Answer, Look
+from workbench.webui.tab import Tab
+
+_WIDTH = 100
+
+
+def script(runtime: Runtime, tab: Tab) -> str:
+    """Empty if nothing has been done yet."""
+    focus = tab.focus
+    if focus is None:
+        return ""
+    if isinstance(focus, Attachment):
+        return f"import workbench as wb\n\nwb.load_{focus.kind}({str(focus.path)!r})"
+    answer = focus.answer if isinstance(focus, Look) else focus
+    lines = ["import workbench as wb", "", f"{_loading(runtime)}  # skip this if it is loaded"]
+    if answer in tab.compared:
+        lines += _comparison(tab.compared)
+        if isinstance(focus, Look):
+            lines.append(f"r = results[{tab.compared.index(answer)}]")
+    else:
+        lines += [
+            f"messages = {_literal(answer.question.messages)}",
+            f"[r] = llm.chat(messages, {_params(answer)})",
+            "print(r.text)",
+        ]
+        if answer.has_regions and not isinstance(focus, Look):
+            lines.append("r.draw()")
+    if isinstance(focus, Look):
+        tokens = f"slice({focus.word.start}, {focus.word.stop})"
+        lines += [
+            f"a = r.attention({tokens}, {_keywords(focus.options)})",
+            "print(a.image_share)",
+            "a.draw()",
+        ]
+    return "\n".join(lines)
+
+
+def _loading(runtime: Runtime) -> str:
+    """The arguments that an answer depends on."""
+    facts, checkpoint = runtime.describe(), runtime.family.checkpoint
+    arguments = {
+        "revision": facts["revision"],
+        "device": facts["device"],
+        # Only "auto" stores weights in one type and computes in another.
+        "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else None,
+        "kernels": "reference" if facts["kernels"] == "reference" else None,
+        "max_model_len": runtime.config.max_model_len,
+        "tensor_parallel_size": runtime.config.tensor_parallel_size
+        if runtime.config.tensor_parallel_size > 1
+        else None,
+        "mm_processor_kwargs": runtime.prompts.defaults.given() or None,
+    }
+    is_folder = Path(checkpoint.name).expanduser() == checkpoint.folder
+    model = str(checkpoint.folder.resolve()) if is_folder else checkpoint.name
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return f"llm = wb.LLM({model!r}, {_keywords(given)})"
+
+
+def _comparison(answers: Sequence[Answer]) -> list[str]:
+    return [
+        f"conversations = {_literal([answer.question.messages for answer in answers])}",
+        "params = [",
+        *(f"    {_params(answer)}," for answer in answers),
+        "]",
+        "results = llm.chat(conversations, params)",
+        "for r in results:",
+        "    print(r.text)",
+    ]
+
+
+def _params(answer: Answer) -> str:
+    return f"wb.SamplingParams({_keywords(answer.sampling)})"
+
+
+def _keywords(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items())
+
+
+def _literal(value: Any, indent: str = "") -> str:
+    """A repr in which long lists have an item to a line."""
+    if len(indent + repr(value)) <= _WIDTH or not isinstance(value, list | dict):
+        return repr(value)
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {_literal(item, indent)}" for key, item in value.items()) + "}"
+    inner = indent + "    "
+    return "[\n" + "".join(f"{inner}{_literal(item, inner)},\n" for item in value) + indent + "]"

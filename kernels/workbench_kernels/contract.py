@@ -17,6 +17,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from workbench_kernels.int4 import Int4Matrix
+
 PAGE_SIZE = 16
 
 
@@ -72,6 +74,7 @@ class Ops:
     varlen_attention: Callable[[Tensor, Tensor, Tensor, Segments, float], Tensor]
     attention_rows: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    linear_int4: Callable[[Tensor, Int4Matrix, Tensor | None], Tensor]
     choices: Mapping[str, Choice]
 
 

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
+from workbench_kernels.int4 import Int4Matrix
 
 # Queries per attention call, which bounds the causal mask at this many rows.
 _QUERY_BLOCK = 512
+# 4-bit weights are widened this many at a time.
+_PANEL_WEIGHTS = 1 << 22
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -125,3 +128,13 @@ def attention_rows(
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """x: [tokens, inputs]. weight: contiguous [outputs, inputs], in x's dtype or a narrower one."""
     return F.linear(x, weight.to(x.dtype), bias)
+
+
+def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
+    """x: [tokens, inputs]. Each weight is rounded to x's dtype, which in float32 leaves it exact."""
+    outputs, inputs = weight.shape
+    out, height = x.new_empty(len(x), outputs), max(1, _PANEL_WEIGHTS // inputs)
+    for start in range(0, outputs, height):
+        panel = slice(start, start + height)
+        out[:, panel] = linear(x, weight[panel].dequantize(), None if bias is None else bias[panel])
+    return out

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench_kernels import reference
 from workbench_kernels.contract import OP_NAMES, PAGE_SIZE, Ops, PagedBatch, Segments
+from workbench_kernels.int4 import Int4Matrix
 
 Arguments = tuple[Any, ...]
 
@@ -89,6 +90,15 @@ class Samples:
         q, k, v = self.normal(sum(lengths), 3, self.heads, self.head_dim).unbind(1)
         return q, k, v, Segments.of(lengths, self.device), self.head_dim**-0.5
 
+    def linear_int4(self, tokens: int, outputs: int, inputs: int, group: int, bias: bool = True) -> Arguments:
+        def below(limit: int, columns: int) -> Tensor:
+            drawn = torch.randint(limit, (outputs, columns), generator=self._generator, device="cpu")
+            return drawn.to(self.device, torch.uint8)
+
+        scales = self.normal(outputs, inputs // group).float() / 64
+        weight = Int4Matrix(below(256, inputs // 2), below(17, inputs // group), scales)
+        return self.normal(tokens, inputs + 16)[:, :inputs], weight, self.normal(outputs) if bias else None
+
     def _ints(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
@@ -121,6 +131,10 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
                 None,
             ),
         ],
+        "linear_int4": lambda: [
+            samples.linear_int4(3, 144, 1152, 128),
+            samples.linear_int4(70, 144, 384, 128, bias=False),
+        ],
     }
     return calls[name]()
 
@@ -129,8 +143,10 @@ def on_cpu(value: Any, dtype: torch.dtype) -> Any:
     """A copy of an op's argument on the CPU, with floating tensors in `dtype`."""
     if isinstance(value, Tensor):
         return value.to("cpu", dtype if value.is_floating_point() else value.dtype, copy=True)
-    if isinstance(value, PagedBatch | Segments):
-        return replace(value, **{f.name: on_cpu(getattr(value, f.name), dtype) for f in fields(value)})
+    if isinstance(value, PagedBatch | Segments | Int4Matrix):
+        return replace(
+            value, **{f.name: on_cpu(getattr(value, f.name), torch.float32) for f in fields(value)}
+        )
     return value
 
 

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from workbench_kernels import PAGE_SIZE, PagedBatch, Segments, cpu, reference
+from workbench_kernels.selfcheck import Samples
 
 pytest.importorskip("numba")
 CPU = torch.device("cpu")
@@ -76,6 +77,37 @@ def test_half_precision_activations_are_rounded_once(dtype):
     x, weight, bias = (torch.randint(-40, 40, shape).to(dtype) for shape in [(9, 200), (33, 200), (33,)])
     linear, _ = cpu.offer(CPU, dtype)["linear"]
     assert torch.equal(linear(x, weight, bias), (x.double() @ weight.double().T + bias).to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group"), [(1, 32, 32), (7, 192, 64), (131, 1152, 128), (530, 4480, 128)]
+)
+def test_linear_int4_matches_float64(outputs, inputs, group):
+    samples = Samples(CPU, torch.float32)
+    for tokens in (0, 1, 2, 3, 4, 5, 7, 20, 151):
+        x, weight, bias = samples.linear_int4(tokens, outputs, inputs, group)
+        x = x * inputs**-0.5 * 8
+        exact = x.double() @ weight.dequantize().double().T
+        assert_close(ops.linear_int4(x, weight, None).double(), exact, rtol=0, atol=4e-6)
+        assert_close(ops.linear_int4(x, weight, bias).double(), exact + bias, rtol=0, atol=4e-6)
+
+
+def test_every_4_bit_weight_is_widened_exactly():
+    _, weight, _ = Samples(CPU, torch.float16).linear_int4(1, 64, 256, 128)
+    assert torch.equal(ops.linear_int4(torch.eye(256), weight, None), weight.dequantize().T)
+    half, _ = cpu.offer(CPU, torch.float16)["linear_int4"]
+    assert torch.equal(half(torch.eye(256).half(), weight, None), weight.dequantize().T.half())
+
+
+def test_linear_int4_refuses_parts_that_do_not_fit_together():
+    x, weight, _ = Samples(CPU, torch.float32).linear_int4(1, 8, 256, 128)
+    for name, wrong in (
+        ("codes", weight.codes[:4]),
+        ("zeros", weight.zeros.int()),
+        ("scales", torch.ones(8, 1)),
+    ):
+        with pytest.raises(ValueError, match=name):
+            ops.linear_int4(x, replace(weight, **{name: wrong}), None)
 
 
 def test_other_devices_and_dtypes_get_no_offer():

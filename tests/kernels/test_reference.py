@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from workbench_kernels import PAGE_SIZE, reference
+from workbench_kernels.int4 import pack_codes
 from workbench_kernels.selfcheck import Samples
 
 
@@ -107,6 +108,17 @@ def test_attention_rows(s):
         seen = int(indices[row]) + 1
         expected[row, head, :seen] = probabilities(wide(q)[row, head], keys[:seen, head // 3], scale)
     assert_close(reference.attention_rows(*arguments), expected)
+
+
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_linear_int4(s, group, monkeypatch):
+    monkeypatch.setattr(reference, "_PANEL_WEIGHTS", 3 * 384)
+    x, weight, bias = s.linear_int4(5, 7, 384, group)
+    k = np.arange(384)
+    codes = weight.codes.numpy()[:, k // 32 * 16 + k % 16] >> 4 * (k // 16 % 2) & 15
+    matrix = (codes - wide(weight.zeros)[:, k // group]) * wide(weight.scales)[:, k // group]
+    assert_close(reference.linear_int4(x, weight, bias), wide(x) @ matrix.T + wide(bias))
+    assert torch.equal(pack_codes(torch.from_numpy(codes).byte()), weight.codes)
 
 
 def test_linear_widens_a_narrow_weight(s):

@@ -14,10 +14,11 @@ triton = pytest.importorskip("triton")
 import workbench_kernels.triton  # noqa: E402
 from tests.kernels.triton_launches import recorded_launches, resources  # noqa: E402
 from workbench_kernels import PAGE_SIZE, PagedBatch, select_ops  # noqa: E402
+from workbench_kernels.int4 import Int4Matrix  # noqa: E402
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
-MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel"}
+MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel", "int4_product_kernel"}
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         q, k, v = empty(tokens, sum(counts), head_dim).split(counts, dim=1)
         return *ops.rotary(q, k, *empty(2, tokens, head_dim // 2, dtype=torch.float32)), v
 
+    def int4(rows, outputs, inputs, bias=None, group=128):
+        codes, zeros = (empty(outputs, inputs // per, dtype=torch.uint8) for per in (2, group))
+        ops.linear_int4(empty(rows, inputs), Int4Matrix(codes, zeros, zeros.float()), bias)
+
     sequences = decodes + (tokens > decodes)
     batch = PagedBatch(ints(sequences, pages), ints(sequences + 1), ints(sequences), (), (), decodes)
     caches = empty(2, 4096, shape.kv_heads, PAGE_SIZE, shape.head_dim)
@@ -62,6 +67,9 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         ops.paged_attention(q, *caches, batch, 0.1)
         ops.attention_rows(q, caches[0], ints(pages), ints(tokens), pages * PAGE_SIZE - offset, 0.1)
         ops.silu_and_mul(empty(tokens, 2 * shape.mlp))
+        for rows in tokens, min(tokens, 64):
+            int4(rows, x.shape[1], x.shape[1], x[0])
+            int4(rows, x.shape[1], shape.mlp, group=32 if shape is SMOLVLM else 128)
         ops.layer_norm(patches, patches[0], patches[0], 1e-6)
         project([shape.vision_heads] * 3, shape.vision_head_dim)
         ops.quick_gelu(empty(tokens, 4 * patches.shape[1]))

@@ -99,6 +99,24 @@ compare("paged_attention", "padded-head", lambda s: s.paged_attention([(1, 40), 
 compare("paged_attention", "large-group", lambda s: s.paged_attention([(1, 40), (9, 40)]), (20, 1, 32))
 
 
+# Tokens, outputs, inputs and group size. Up to 64 tokens take the fused kernel.
+for sizes in [(0, 8, 32, 32), (1, 40, 1152, 128), (19, 131, 192, 64), (64, 33, 96, 32), (65, 40, 384, 128)]:
+    compare("linear_int4", "-".join(map(str, sizes)), lambda s, sizes=sizes: s.linear_int4(*sizes))
+compare("linear_int4", "no-bias", lambda s: s.linear_int4(2, 64, 256, 128, bias=False))
+
+
+@case
+def int4_in_several_panels(ops, s):
+    with mock.patch("workbench_kernels.triton.linear_int4._PANEL_WEIGHTS", 32 * 96):
+        assert_matches(ops, "linear_int4", s.linear_int4(70, 75, 96, 32))
+
+
+@case
+def int4_rows_ignore_their_neighbours(ops, s):
+    x, weight, bias = s.linear_int4(20, 32, 384, 128)
+    assert torch.equal(ops.linear_int4(x[17:18], weight, bias), ops.linear_int4(x, weight, bias)[17:18])
+
+
 @case
 def peaked_scores(ops, s):
     """Scores of over 100 overflow exp unless the running maximum is carried across tiles and spans."""

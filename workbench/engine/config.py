@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from workbench.checks import check_bool, check_int, check_number
+from workbench.checks import check_bool, check_int, check_names, check_number
 from workbench.engine.blocks import SPARE_PAGES
 from workbench.engine.kv_cache import bytes_per_token
 from workbench.errors import InputError
+from workbench.models.quantization import METHODS
 from workbench.models.spec import DecoderSpec
 from workbench_kernels import PAGE_SIZE
 
@@ -41,6 +42,9 @@ class EngineConfig:
         check_bool("enable_prefix_caching", self.enable_prefix_caching)
         check_bool("enforce_eager", self.enforce_eager)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        check_int("tensor_parallel_size", self.tensor_parallel_size, 1)
+        if self.quantization is not None:
+            check_names("quantization", [str(self.quantization)], METHODS)
         if self.max_model_len is not None:
             check_int("max_model_len", self.max_model_len, 2)
         if self.kv_cache_memory_bytes is not None:

@@ -3,40 +3,73 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from functools import partial
 
 from torch import Tensor
 
+from workbench.layers.cut import Cut
 from workbench.layers.parameter import unloaded
 from workbench.layers.slots import Loadable, Slot
 from workbench_kernels import Ops
 
 
-class Linear(Loadable):
+class Projection(Loadable):
+    """Which stored projections a module stands for, and which of their rows and columns it holds."""
+
+    # Whether `forward` takes every rank's inputs, although the module holds the columns of only some.
+    reads_whole = False
+
+    def __init__(self, inputs: Cut, parts: Mapping[str, Cut], bias: bool) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.parts = dict(parts)  # by sibling name, or under "" if the module is stored under its own
+        self.outputs = sum(part.size for part in parts.values())
+        self.bias = unloaded(self.outputs) if bias else None
+
+    def stems(self, path: str) -> Iterator[tuple[str, Cut, slice]]:
+        """For each part: its stored name, the stored rows that are held, and where they lie here."""
+        parent, start = path[: path.rfind(".") + 1], 0
+        for name, part in self.parts.items():
+            yield parent + name if name else path, part, slice(start, start + part.size)
+            start += part.size
+
+    def slots(self, path: str) -> dict[str, Slot]:
+        if self.bias is None:
+            return {}
+        return {
+            f"{stem}.bias": Slot((part.total,), partial(_copy_rows, self.bias[rows], part))
+            for stem, part, rows in self.stems(path)
+        }
+
+
+class Linear(Projection):
     """A projection. `inputs` may be a convolution's (channels, ..., height, width), which is flattened.
 
     With a mapping for `outputs`, it fuses those sibling projections of the checkpoint, in that order.
     """
 
-    def __init__(self, inputs: int | tuple[int, ...], outputs: int | Mapping[str, int], bias: bool) -> None:
-        super().__init__()
-        self.stored_inputs = (inputs,) if isinstance(inputs, int) else inputs
-        self.parts = None if isinstance(outputs, int) else dict(outputs)
-        total = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = unloaded(total, math.prod(self.stored_inputs))
-        self.bias = unloaded(total) if bias else None
+    def __init__(
+        self, inputs: int | tuple[int, ...] | Cut, outputs: int | Mapping[str, int | Cut], bias: bool
+    ) -> None:
+        columns = Cut.of(math.prod(inputs) if isinstance(inputs, tuple) else inputs)
+        parts = {"": outputs} if isinstance(outputs, int) else outputs
+        super().__init__(columns, {name: Cut.of(size) for name, size in parts.items()}, bias)
+        self.stored_inputs = inputs if isinstance(inputs, tuple) else (columns.total,)
+        self.weight = unloaded(self.outputs, columns.size)
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
 
     def slots(self, path: str) -> dict[str, Slot]:
-        parent, _, own = path.rpartition(".")
-        found, start = {}, 0
-        for name, size in (self.parts or {own: len(self.weight)}).items():
-            stem = f"{parent}.{name}" if parent else name
-            shape = (size, *self.stored_inputs)
-            found[f"{stem}.weight"] = Slot(shape, self.weight[start : start + size].view(shape).copy_)
-            if self.bias is not None:
-                found[f"{stem}.bias"] = Slot((size,), self.bias[start : start + size].copy_)
-            start += size
-        return found
+        return super().slots(path) | {
+            f"{stem}.weight": Slot((part.total, *self.stored_inputs), partial(self._fill, rows, part))
+            for stem, part, rows in self.stems(path)
+        }
+
+    def _fill(self, rows: slice, part: Cut, stored: Tensor) -> None:
+        self.weight[rows] = stored.flatten(1)[part.held, self.inputs.held]
+
+
+def _copy_rows(target: Tensor, part: Cut, stored: Tensor) -> None:
+    target.copy_(stored[part.held])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from workbench.layers.linear import Projection
 from workbench.layers.tapping import Tapper
 from workbench_kernels import Ops, PagedBatch
 
@@ -34,6 +35,10 @@ class Step:
     deepstack: Tensor | None = None
     tapped: Sequence[Tapped] = ()
     query_scale: Tensor | None = None  # float32 [tokens, 1, 1]
+
+    def project_out(self, projection: Projection, site: str, x: Tensor) -> Tensor:
+        """From the heads or neurons at `site` back to [tokens, width]. Several ranks add up their shares."""
+        return projection(x.flatten(1), self.ops)
 
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
         """Let the requests capture or edit x. Returns x itself unless one edited it."""

@@ -9,16 +9,17 @@ from workbench.layers.embedding import Embedding
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
 from workbench.layers.step import Step
+from workbench.models.shards import Shard
 from workbench.models.spec import DecoderSpec
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
+    def __init__(self, spec: DecoderSpec, shard: Shard) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
-        self.head_counts = (spec.heads, spec.kv_heads, spec.kv_heads)
-        q, k, v = (count * spec.head_dim for count in self.head_counts)
-        self.qkv_proj = Linear(spec.width, {"q_proj": q, "k_proj": k, "v_proj": v}, spec.qkv_bias)
+        self.head_counts = (shard.heads.size, shard.kv_heads.size, shard.kv_heads.size)
+        q, kv = shard.heads * spec.head_dim, shard.kv_heads * spec.head_dim
+        self.qkv_proj = Linear(spec.width, {"q_proj": q, "k_proj": kv, "v_proj": kv}, spec.qkv_bias)
         self.o_proj = Linear(q, spec.width, bias=False)
         self.q_norm = RMSNorm(spec.head_dim, spec.eps) if spec.qk_norm else None
         self.k_norm = RMSNorm(spec.head_dim, spec.eps) if spec.qk_norm else None
@@ -32,34 +33,34 @@ class SelfAttention(nn.Module):
         if step.query_scale is not None:
             q = (q * step.query_scale).to(q.dtype)
         out = attend(step.tap("q", layer, q), step.tap("k", layer, k), step.tap("v", layer, v), layer, step)
-        return self.o_proj(step.tap("head_out", layer, out).view(tokens, -1), ops)
+        return step.project_out(self.o_proj, "head_out", step.tap("head_out", layer, out))
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
+    def __init__(self, spec: DecoderSpec, shard: Shard) -> None:
         super().__init__()
-        parts = {"gate_proj": spec.mlp_width, "up_proj": spec.mlp_width}
+        parts = {"gate_proj": shard.neurons, "up_proj": shard.neurons}
         self.gate_up_proj = Linear(spec.width, parts, bias=False)
-        self.down_proj = Linear(spec.mlp_width, spec.width, bias=False)
+        self.down_proj = Linear(shard.neurons, spec.width, bias=False)
 
     def forward(self, x: Tensor, layer: int, step: Step) -> Tensor:
         hidden = step.ops.silu_and_mul(self.gate_up_proj(x, step.ops))
-        return self.down_proj(step.tap("mlp_act", layer, hidden), step.ops)
+        return step.project_out(self.down_proj, "mlp_act", step.tap("mlp_act", layer, hidden))
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
+    def __init__(self, spec: DecoderSpec, shard: Shard) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(spec.width, spec.eps)
-        self.self_attn = SelfAttention(spec)
+        self.self_attn = SelfAttention(spec, shard)
         self.post_attention_layernorm = RMSNorm(spec.width, spec.eps)
-        self.mlp = GatedMLP(spec)
+        self.mlp = GatedMLP(spec, shard)
 
 
 class Decoder(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
+    def __init__(self, spec: DecoderSpec, shard: Shard) -> None:
         super().__init__()
-        layers = [DecoderLayer(spec) for _ in range(spec.layers)]
+        layers = [DecoderLayer(spec, shard) for _ in range(spec.layers)]
         self.embed_tokens = Embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList(layers)
         self.norm = RMSNorm(spec.width, spec.eps)

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
 import torch
 
 from workbench.errors import InputError, unknown_name
+from workbench.layers.int4_formats import Scheme
 from workbench.layers.parameter import allocate
-from workbench.layers.slots import slots_of
+from workbench.layers.slots import Slot, slots_of
 from workbench.models.family import Family
 from workbench.models.model import Model
+from workbench.models.quantization import read_scheme, use_int4
+from workbench.models.shards import Shard
 from workbench.models.weights import Stored, check_weights, fill_weights
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -34,22 +37,51 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
     return DTYPES.get(name)
 
 
-def load_model(family: Family, dtype: torch.dtype | None, device: torch.device) -> tuple[Model, Precision]:
-    if scheme := family.checkpoint.config.get("quantization_config"):
-        raise InputError(
-            f"{family.checkpoint.name!r} is quantised ({scheme.get('quant_method')}), which is not "
-            "supported: load the unquantised release."
-        )
+def load_model(
+    family: Family, dtype: torch.dtype | None, device: torch.device, shard: Shard | None = None
+) -> tuple[Model, Precision]:
+    """The whole model, or one rank's part of it. Only that part of each stored tensor is read."""
+    scheme = read_scheme(family.checkpoint)
     family.checkpoint.fetch_weights()
     stored = family.stored_tensors()
-    # A stored head wins over the config's claim that it is tied, as in transformers.
-    spec = replace(family.spec, tied=family.spec.tied and "lm_head.weight" not in stored)
-    model = Model(spec, family.build_tower())
-    check_weights(stored, slots_of(model))
-    precision = Precision(dtype, dtype) if dtype else _automatic_precision(stored.values(), device)
-    allocate(model, device, precision.weights, precision.compute)
-    fill_weights(stored, slots_of(model))
+    model = build_model(family, stored, scheme, shard)
+    slots = slots_of(model)
+    fillers = _filler_biases(stored, slots)
+    stored = {name: tensor for name, tensor in stored.items() if name not in fillers}
+    check_weights(stored, slots)
+    for tensor in fillers.values():
+        if tensor.read().any():
+            raise InputError(f"{tensor.name} is not zero, but the model has no such bias: download it again.")
+
+    floats = [tensor for name, tensor in stored.items() if not name.endswith(".scales")]
+    precision = Precision(dtype, dtype) if dtype else _automatic_precision(floats, device)
+    for module in model.held().values():
+        allocate(module, device, precision.weights, precision.compute)
+    held, slots = tuple(model.held()), slots_of(model)
+    wanted = {name: tensor for name, tensor in stored.items() if name.startswith(held)}
+    for name in [name for name in wanted if name.endswith(".g_idx")]:
+        slots[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
+    fill_weights(wanted, slots)
     return model, precision
+
+
+def build_model(
+    family: Family, stored: Collection[str], scheme: Scheme | None, shard: Shard | None = None
+) -> Model:
+    """On the meta device, in the form that the stored tensors' names call for."""
+    # A stored head wins over the config's claim that it is tied, as in transformers.
+    has_head = "lm_head.weight" in stored or "lm_head.qweight" in stored
+    model = Model(replace(family.spec, tied=family.spec.tied and not has_head), family.build_tower(), shard)
+    if scheme is not None:
+        # Configs do not reliably say what was left in float.
+        use_int4(model, scheme, lambda stem: f"{stem}.qweight" in stored)
+    return model
+
+
+def _filler_biases(stored: Mapping[str, Stored], slots: Mapping[str, Slot]) -> dict[str, Stored]:
+    """AutoGPTQ saves a bias of zeros for each projection that has none."""
+    biases = (name.removesuffix("qweight") + "bias" for name in slots if name.endswith(".qweight"))
+    return {name: stored[name] for name in biases if name in stored and name not in slots}
 
 
 def _automatic_precision(stored: Iterable[Stored], device: torch.device) -> Precision:

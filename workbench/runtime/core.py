@@ -20,6 +20,7 @@ from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.models.checkpoint import Checkpoint
 from workbench.models.loader import load_model, parse_dtype
+from workbench.models.quantization import read_scheme
 from workbench.models.registry import family_of
 from workbench.params import SamplingParams
 from workbench.runtime.prompting import PromptBuilder
@@ -55,6 +56,7 @@ class Runtime:
         self.tokenizer = family.tokenizer
         spec = family.spec
         config.context(spec)
+        self.scheme = read_scheme(family.checkpoint, config.quantization)
         for name in defaults.given().keys() - set().union(*family.media_settings.values()):
             raise InputError(
                 f"{name} has no effect in {type(family).__name__}: remove it from mm_processor_kwargs."
@@ -93,6 +95,7 @@ class Runtime:
             "device": str(self.device),
             "dtype": str(self.precision.compute).removeprefix("torch."),
             "weights": str(self.precision.weights).removeprefix("torch."),
+            "quantization": self.scheme.method if self.scheme else None,
             "kernels": "+".join(sorted({choice.backend for choice in self.ops.choices.values()})),
             "max_model_len": self.capacity.context,
         }

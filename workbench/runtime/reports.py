@@ -94,9 +94,11 @@ class Explanation(str):
 
 def explain(runtime: Runtime) -> Explanation:
     facts = runtime.describe()
+    packed = f"4-bit {facts['quantization']} and " if facts["quantization"] else ""
     lines = [
         f"{facts['model']} on {facts['device']}: {runtime.weight_bytes / 2**20:,.0f} MiB of "
-        f"{facts['weights']} weights, computing in {facts['dtype']}, context {facts['max_model_len']:,}"
+        f"{packed}{facts['weights']} weights, computing in {facts['dtype']}, "
+        f"context {facts['max_model_len']:,}"
     ]
     lines += [f"  {op:<18}{choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
     reason = runtime.why_no_graphs

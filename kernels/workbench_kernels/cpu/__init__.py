@@ -16,13 +16,14 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
-    from workbench_kernels.cpu import attention, linear, rowwise, target
+    from workbench_kernels.cpu import attention, linear, linear_int4, rowwise, target
 
     choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
     if dtype != torch.float32:
-        return {"linear": (linear.half_linear, choice)}
+        return {"linear": (linear.half_linear, choice), "linear_int4": (linear_int4.half_linear_int4, choice)}
     functions = (
         linear.linear,
+        linear_int4.linear_int4,
         attention.paged_attention,
         attention.varlen_attention,
         rowwise.rms_norm,

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from workbench_kernels.cpu.target import CONVERTS_FLOAT16, LANES
 
 Value = Any  # an llvmlite value
-I16, I32, I64, F32 = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, INTS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 ITEM_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 

@@ -71,7 +71,7 @@ def _kernel_for(dtype: str) -> Kernel:
 _KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES}
 
 
-def _even_share(total: int, most: int, unit: int) -> int:
+def even_share(total: int, most: int, unit: int) -> int:
     """The size of near-equal parts of about `most` at most, rounded up to a multiple of `unit`."""
     parts = -(-total // most)
     return -(-total // (parts * unit)) * unit
@@ -82,16 +82,16 @@ def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, in
     """The number of tasks, a task's rows and columns, and the inputs per pass."""
     if not (tokens and outputs):
         return 0, 1, 1, 1
-    inputs, rows = max(inputs, 1), _even_share(tokens, _ROWS, DOT_ROWS)
+    inputs, rows = max(inputs, 1), even_share(tokens, _ROWS, DOT_ROWS)
     bands, streams = -(-tokens // rows), tokens <= DOT_ROWS
     fewest = _TASK_WEIGHTS * DOT_ROWS // (inputs * rows) + 1
     most = max(fewest, outputs * bands // (threads * _TASKS_PER_THREAD))
     if streams:
-        columns, depth = _even_share(outputs, most, DOT_COLUMNS), inputs
+        columns, depth = even_share(outputs, most, DOT_COLUMNS), inputs
     else:
         columns, depth = (
-            _even_share(outputs, min(most, _MAX_COLUMNS), _PANEL),
-            _even_share(inputs, _DEPTH, 32),
+            even_share(outputs, min(most, _MAX_COLUMNS), _PANEL),
+            even_share(inputs, _DEPTH, 32),
         )
     return bands * -(-outputs // columns), rows, columns, depth
 

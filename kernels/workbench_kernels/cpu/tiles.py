@@ -19,11 +19,11 @@ OUTER_WIDTH = OUTER_VECTORS * LANES
 CACHE_LINE = 64
 
 
-def _accumulate(emit: Emitter, total: Value, a: Value, b: Value) -> None:
+def accumulate(emit: Emitter, total: Value, a: Value, b: Value) -> None:
     emit.builder.store(emit.fma(a, b, emit.builder.load(total)), total)
 
 
-def _clamped_rows(emit: Emitter, address: Value, stride: Value, rows: Value, count: int) -> list[Value]:
+def clamped_rows(emit: Emitter, address: Value, stride: Value, rows: Value, count: int) -> list[Value]:
     """`count` row addresses. Those past `rows` repeat the last, so that edges need no code of their own."""
     last = emit.builder.sub(rows, I64(1))
     return [emit.offset(address, emit.smaller(I64(row), last), stride) for row in range(count)]
@@ -41,7 +41,7 @@ def _dot_products(
         for x, row in zip(xs, totals):
             inputs = emit.load(emit.offset(x, index, 4), mask)
             for weight, total in zip(weights, row):
-                _accumulate(emit, total, inputs, weight)
+                accumulate(emit, total, inputs, weight)
 
     per_line = CACHE_LINE // size
     lines = b.udiv(depth, I64(per_line))
@@ -55,7 +55,7 @@ def _dot_products(
     return [emit.four_sums([b.load(total) for total in row]) for row in totals]
 
 
-def _add_to_row(emit: Emitter, address: Value, step: Value, count: Value, sums: Value) -> None:
+def add_to_row(emit: Emitter, address: Value, step: Value, count: Value, sums: Value) -> None:
     """Add the first `count` lanes of `sums` to items that lie `step` bytes apart."""
     b = emit.builder
     whole = b.and_(b.icmp_signed("==", step, I64(4)), b.icmp_signed("==", count, I64(4)))
@@ -78,7 +78,7 @@ def dot_tile(dtype: str) -> Any:
     def tile(emit: Emitter, *arguments: Value) -> None:
         out, out_stride, out_step, x, x_stride, rows, w, w_stride, columns, depth, ahead, pace = arguments
         b = emit.builder
-        ws = _clamped_rows(emit, w, w_stride, columns, DOT_COLUMNS)
+        ws = clamped_rows(emit, w, w_stride, columns, DOT_COLUMNS)
         sums = cgutils.alloca_once(b, ir.VectorType(F32, 4), size=DOT_ROWS)
         for count in range(1, DOT_ROWS + 1):
             with b.if_then(b.icmp_signed("==", rows, I64(count))):
@@ -87,7 +87,7 @@ def dot_tile(dtype: str) -> Any:
                     b.store(value, b.gep(sums, [I64(row)]))
         with cgutils.for_range(b, rows) as loop:
             value = b.load(b.gep(sums, [loop.index]))
-            _add_to_row(emit, emit.offset(out, loop.index, out_stride), out_step, columns, value)
+            add_to_row(emit, emit.offset(out, loop.index, out_stride), out_step, columns, value)
 
     return tile
 
@@ -112,13 +112,13 @@ def outer_tile(*, masked: bool = False, start: str = "out") -> Any:
         totals = [
             [cgutils.alloca_once_value(builder, floats(0.0)) for _ in columns] for _ in range(OUTER_ROWS)
         ]
-        sources = _clamped_rows(emit, a, a_stride, rows, OUTER_ROWS)
+        sources = clamped_rows(emit, a, a_stride, rows, OUTER_ROWS)
         with cgutils.for_range(builder, depth) as loop:
             vectors = load_row(emit.offset(b, loop.index, b_stride))
             for source, row in zip(sources, totals):
                 factor = emit.splat(builder.load(emit.pointer(emit.offset(source, loop.index, a_step), F32)))
                 for vector, total in zip(vectors, row):
-                    _accumulate(emit, total, factor, vector)
+                    accumulate(emit, total, factor, vector)
         factors = load_row(last) if start == "scaled" else [floats(1.0)] * OUTER_VECTORS
         for index, row in enumerate(totals):
             with cgutils.if_likely(builder, builder.icmp_signed(">", rows, I64(index))):

@@ -12,6 +12,8 @@ from torch import Tensor
 from workbench_kernels import PAGE_SIZE, PagedBatch, Segments, reference
 from workbench_kernels.cpu.attention import paged_attention, varlen_attention
 from workbench_kernels.cpu.linear import linear
+from workbench_kernels.cpu.linear_int4 import linear_int4
+from workbench_kernels.selfcheck import Samples
 
 _QWEN_LAYER = [(2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960)]
 _QWEN_VISION_BLOCK = [(3840, 1280), (1280, 1280), (5120, 1280), (1280, 5120)]
@@ -21,24 +23,40 @@ _SECONDS_PER_CASE = 3.0
 Case = tuple[str, Callable[[], Any], Callable[[], Any]]
 
 
-def _linears(name: str, shapes: list[tuple[int, int]], token_counts: list[int]) -> Iterator[Case]:
-    def multiply(function: Callable[..., Tensor], inputs: dict[int, Tensor], weights: list[Tensor]) -> None:
-        for weight in weights:
-            function(inputs[weight.shape[1]], weight, None)
+def _multiply(function: Callable[..., Tensor], inputs: dict[int, Tensor], weights: list[Any]) -> None:
+    for weight in weights:
+        function(inputs[weight.shape[1]], weight, None)
 
+
+def _linears(name: str, shapes: list[tuple[int, int]], token_counts: list[int]) -> Iterator[Case]:
     wide = [torch.rand(shape) for shape in shapes]
     narrow = [weight.bfloat16() for weight in wide]
     for tokens in token_counts:
         inputs = {width: torch.randn(tokens, width) for _, width in shapes}
         ours, theirs = (
-            partial(multiply, linear, inputs, narrow),
-            partial(multiply, reference.linear, inputs, wide),
+            partial(_multiply, linear, inputs, narrow),
+            partial(_multiply, reference.linear, inputs, wide),
         )
         yield f"linear, {name}, batch {tokens}", ours, theirs
 
 
+def _int4_linears(name: str, shapes: list[tuple[int, int]], token_counts: list[int]) -> Iterator[Case]:
+    samples = Samples(torch.device("cpu"), torch.float32)
+    narrow = [samples.linear_int4(1, *shape, 128)[1] for shape in shapes]
+    wide = [weight.dequantize() for weight in narrow]
+    for tokens in token_counts:
+        inputs = {width: torch.randn(tokens, width) for _, width in shapes}
+        ours = partial(_multiply, linear_int4, inputs, narrow)
+        yield (
+            f"4-bit linear, {name}, batch {tokens}",
+            ours,
+            partial(_multiply, reference.linear, inputs, wide),
+        )
+
+
 def _cases() -> Iterator[Case]:
     yield from _linears("4 Qwen2-VL-2B layers", _QWEN_LAYER * 4, [1, 8, 20, 280])
+    yield from _int4_linears("4 Qwen2-VL-2B layers", _QWEN_LAYER * 4, [1, 8, 280])
     yield from _linears("Qwen2-VL vision block", _QWEN_VISION_BLOCK, [1024])
     yield from _linears("SmolVLM-256M decoder", [*_SMOLVLM_LAYER * 30, (49280, 576)], [1])
     for queries, keys in ((1, 300), (1, 14000), (20, 300), (512, 4096)):

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from workbench_kernels.contract import Choice
-from workbench_kernels.triton import activations, attention, cache, norms, rotary, rows
+from workbench_kernels.triton import activations, attention, cache, linear_int4, norms, rotary, rows
 
 if TYPE_CHECKING:
     from workbench_kernels.selection import Offer
@@ -25,6 +25,7 @@ _SERVED: dict[str, tuple[Callable[..., Any], str]] = {
     "write_kv": (cache.write_kv, "keys and values in one launch"),
     "paged_attention": (attention.paged_attention, "tiled prefill and split-KV decode, straight from pages"),
     "attention_rows": (rows.attention_rows, "float32 scores, straight from pages"),
+    "linear_int4": (linear_int4.linear_int4, "widened in registers, or for many tokens in panels for cuBLAS"),
 }
 
 

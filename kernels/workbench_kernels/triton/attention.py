@@ -7,7 +7,6 @@ element has one writer and there are no atomics.
 """
 
 import math
-from collections.abc import Iterator
 
 import torch
 import triton
@@ -17,6 +16,7 @@ from torch import Tensor
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch
 from workbench_kernels.triton import launch
 from workbench_kernels.triton.cache import cache_strides, locate
+from workbench_kernels.triton.launch import steps
 
 # A decode's keys are split into spans that run side by side. The cuts depend on its own length alone,
 # so its rounding does not change with its neighbours, graph padding or the width of the block table.
@@ -26,16 +26,6 @@ _MAX_SPANS = tl.constexpr(32)
 # These change from step to step, or between models that can share a binary. The index tensors are
 # listed because a slice of a packed buffer changes its alignment.
 _VARYING = ["table", "query_starts", "context_lens", "table_stride", "decodes", "sequences", "group", "spans"]
-
-
-def _count(start: int, stop: int, step: int) -> Iterator[int]:
-    while start < stop:
-        yield start
-        start = start + step
-
-
-# Under NumPy 2.4, Triton 3.6's interpreter fails on a `range` whose bounds are known only at run time.
-_steps = _count if triton.knobs.runtime.interpret else tl.range
 
 
 @triton.jit
@@ -50,7 +40,7 @@ def _attend(
     Every row must see a key of the first tile that it is ever given, or its peak would stay at -inf.
     """
     column = tl.arange(0, COLUMNS)[None, :]
-    for first in _steps(start, stop, KEYS):
+    for first in steps(start, stop, KEYS):
         index = first + tl.arange(0, KEYS)
         written = index < stop if MASKED else tl.full([KEYS], 1, tl.int1)
         offset = locate(pages, index, written, page_stride, row_stride)[:, None] + column

@@ -1,12 +1,25 @@
 """The one place where kernels are launched, which lets tests record launches on a machine with no card."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 # Elements per program in the kernels that only stream memory.
 _TILE = 1024
+
+
+def _count(start: int, stop: int, step: int) -> Iterator[int]:
+    while start < stop:
+        yield start
+        start = start + step
+
+
+# Under NumPy 2.4, Triton 3.6's interpreter fails on a `range` whose bounds are known only at run time.
+steps = _count if triton.knobs.runtime.interpret else tl.range
 
 
 def run(kernel: Any, grid: tuple[int, ...], first: Tensor, *args: Any, **options: Any) -> None:

@@ -1,0 +1,53 @@
+"""How a decoder layer's heads and neurons are dealt out to ranks. Shares need not be equal."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+from workbench.errors import InputError
+from workbench.layers.cut import Cut
+from workbench.models.spec import DecoderSpec
+
+# Neurons are dealt in runs of the usual 4-bit group, which also keeps dense rows aligned.
+_NEURONS_AT_ONCE = 128
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Rank 0 also holds all that lies outside the decoder's layers."""
+
+    rank: int
+    heads: Cut
+    kv_heads: Cut
+    neurons: Cut
+
+
+def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
+    if ranks > (most := min(spec.heads, spec.mlp_width)):
+        raise InputError(
+            f"tensor_parallel_size={ranks}, but a rank needs a head, and the model has {spec.heads}: "
+            f"give at most {most}."
+        )
+    group = spec.heads // spec.kv_heads
+    if ranks <= spec.kv_heads:
+        attention = [(kv * group, kv) for kv in _deal(spec.kv_heads, ranks)]
+    else:
+        # Several ranks each keep a copy of one KV head, and share out the query heads that read it.
+        attention = [
+            (Cut(kv * group + q.start, kv * group + q.stop, spec.heads), Cut(kv, kv + 1, spec.kv_heads))
+            for kv, holders in enumerate(_deal(ranks, spec.kv_heads))
+            for q in _deal(group, holders.size)
+        ]
+    run = math.gcd(spec.mlp_width, _NEURONS_AT_ONCE)
+    while spec.mlp_width // run < ranks:
+        run //= 2
+    neurons = _deal(spec.mlp_width // run, ranks)
+    return [Shard(rank, *attention[rank], neurons[rank] * run) for rank in range(ranks)]
+
+
+def _deal(total: int, hands: int) -> list[Cut]:
+    """Near-equal runs. The first is never the larger, since rank 0 has more to hold."""
+    edges = (total * hand // hands for hand in range(hands + 1))
+    return [Cut(start, stop, total) for start, stop in pairwise(edges)]

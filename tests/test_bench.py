@@ -1,6 +1,7 @@
 """The benchmark and the doctor run and report. No timing is asserted."""
 
 import json
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -31,7 +32,16 @@ def test_generation_reports_both_sides(qwen_folder, capsys):
     assert (work, ratio) == ("Decode, batch 1 (tok/s)", f"{ours / base:.1f}x")
 
 
-def test_both_readers_give_the_same_pixels(tmp_path):
+def test_both_readers_give_the_same_pixels(tmp_path, monkeypatch):
+    # Four fresh processes would each import torch, only to report their memory.
+    class InProcess(nullcontext):
+        def __init__(self, name, build, *arguments):
+            super().__init__(self)
+            subject = build(*arguments)
+            self.call = lambda method, *arguments: getattr(subject, method)(*arguments)
+            self.peak_bytes = lambda: 0
+
+    monkeypatch.setattr(preprocessing, "Isolated", InProcess)
     shapes.write_metadata("qwen2-vl-2b", tmp_path)
     table = preprocessing.compare(tmp_path, tmp_path, rounds=1, seconds=1)
     assert [row[-1] for row in table.rows] == ["0 levels", "0 levels"]

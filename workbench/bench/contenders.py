@@ -25,7 +25,7 @@ class Ours:
         self.llm = LLM(model, **{"max_num_batched_tokens": 32768, **settings})
         self.runtime = self.llm._runtime
         tiled = "do_image_splitting" in self.runtime.family.media_settings["image"]
-        self.media = {"do_image_splitting": False} if tiled else {}
+        self.media: dict[str, Any] = {"do_image_splitting": False} if tiled else {}
 
     def describe(self) -> dict[str, Any]:
         return self.runtime.describe() | {"folder": str(self.runtime.family.checkpoint.folder)}

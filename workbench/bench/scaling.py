@@ -23,7 +23,7 @@ class Scaled(Ours):
 
     def frames(self, count: int, steps: int) -> float:
         frames = np.random.default_rng(0).integers(0, 256, (count, 224, 224, 3), dtype=np.uint8)
-        size = {} if self.media else {"resized_height": 224, "resized_width": 224}
+        size: dict[str, Any] = {} if self.media else {"resized_height": 224, "resized_width": 224}
         began = perf_counter()
         self.llm.ask(frames, "Describe the video.", max_tokens=1, **size)
         return perf_counter() - began

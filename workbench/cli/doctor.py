@@ -1,6 +1,7 @@
 """Report the environment and check each kernel, for a bug report. Exits with 1 if a check fails."""
 
 import argparse
+from typing import Any
 
 from workbench.cli import flags
 from workbench.errors import InputError
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
     if args.model is not None:
         with flags.load_llm(args) as llm:
             print(f"\n{llm.explain()}\n")
-            budget = {"max_pixels": 256 * 28 * 28}
+            budget: dict[str, Any] = {"max_pixels": 256 * 28 * 28}
             sized = budget.keys() <= llm._runtime.family.media_settings["image"]
             asked = llm.ask(
                 samples.photo("chelsea"), "What is this?", max_tokens=8, **budget if sized else {}

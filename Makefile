@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo lab test lint
 
 demo: .venv/.installed
 	$(BIN)/workbench demo --out demo.html
+
+lab: .venv/.installed-lab
+	$(BIN)/jupyter lab notebooks
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q $(ARGS)
@@ -22,6 +25,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e .
 	touch $@
 
+.venv/.installed-lab: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[lab,reference]'
+	touch $@ .venv/.installed
+
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
-	touch $@ .venv/.installed
+	touch $@ .venv/.installed .venv/.installed-lab

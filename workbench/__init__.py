@@ -14,6 +14,8 @@ _EXPORTS = {
     "Result": "result",
     "SamplingParams": "params",
     "Video": "media",
+    "explore": "notebook",
+    "compare": "notebook",
     "iou": "grounding",
     "occlude": "inspect.edits",
     "knockout": "inspect.edits",

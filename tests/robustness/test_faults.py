@@ -132,7 +132,6 @@ def test_out_of_memory_halfway_through_growing_the_pool(qwen_folder, expected, m
         assert_only_one_is_lost(llm, expected, doomed, EngineError, "Out of memory")
 
 
-@pytest.mark.xfail(strict=True, reason="a lone request is failed before the caches have been given back")
 def test_a_lone_request_is_tried_again_once_the_caches_are_given_back(qwen_folder, expected, monkeypatch):
     monkeypatch.setattr(config, "_FIRST_TOKENS", 64)
     with LLM(qwen_folder, device="cpu") as llm:
@@ -141,8 +140,6 @@ def test_a_lone_request_is_tried_again_once_the_caches_are_given_back(qwen_folde
         assert llm.chat(TALKS[0], GREEDY)[0].outputs[0].token_ids == expected[0]
 
 
-@pytest.mark.xfail(strict=True, reason="callers wait for ever once the engine's thread has died")
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_fault_outside_a_step_fails_the_callers_instead_of_hanging_them(llm, expected, monkeypatch):
     def fail(_):
         raise MemoryError
@@ -209,11 +206,6 @@ def test_float16_overflow_names_a_remedy_that_works(loud):
         assert wide.chat(TALKS[0], GREEDY)[0].outputs[0].cumulative_logprob < 0
 
 
-# Attention multiplies a masked value by zero, so a NaN also spoils the earlier tokens of its chunk.
-SPOILT_PREFIX = pytest.mark.xfail(strict=True, reason="NaN reaches pages that other requests share")
-
-
-@SPOILT_PREFIX
 def test_float16_overflow_does_not_spoil_the_cached_system_prompt(loud):
     with LLM(loud, device="cpu", dtype="float16") as half:
         with pytest.raises(EngineError, match="float16 overflowed"):
@@ -221,7 +213,6 @@ def test_float16_overflow_does_not_spoil_the_cached_system_prompt(loud):
         assert half.chat([user("Hello")], GREEDY)[0].outputs[0].cumulative_logprob < 0
 
 
-@SPOILT_PREFIX
 @pytest.mark.parametrize("only_reads", [False, True])
 def test_an_edit_that_makes_nan_does_not_spoil_the_prefix_that_others_share(llm, expected, only_reads):
     poison = Edit(site="embed", tokens=np.array([20]), function=lambda x, *_: x * torch.nan)
@@ -300,7 +291,6 @@ def test_close_frees_weights_and_caches_although_results_live_on(llm):
     assert results[0].text and looked.draw().size == (112, 84)
 
 
-@pytest.mark.xfail(strict=True, reason="an edit's traceback holds the frames of the step, and so the model")
 def test_close_frees_the_weights_although_a_notebook_keeps_the_last_error(llm):
     doomed = request(llm, TALKS[0], taps=(Edit(site="resid_post", function=lambda *_: 1 / 0),))
     with pytest.raises(ZeroDivisionError) as kept:

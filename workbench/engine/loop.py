@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
@@ -170,13 +171,16 @@ class Engine:
             self._settle(job, job.abort, last=True)
 
     def _step(self) -> None:
-        chunks = self._scheduler.schedule()
-        now = perf_counter()
-        for chunk in chunks:
-            chunk.sequence.started = chunk.sequence.started or now
+        chunks: list[Chunk[Job]] = []
         try:
+            chunks = self._scheduler.schedule()
+            now = perf_counter()
+            for chunk in chunks:
+                chunk.sequence.started = chunk.sequence.started or now
             self._runner.reserve(self._scheduler.pool.size)
             tokens = self._runner.execute(chunks)
+            for chunk in chunks:
+                self._check_finite(chunk.sequence, tokens.get(chunk.sequence))
         except Exception as error:
             self._recover(chunks, error)
             return
@@ -184,14 +188,22 @@ class Engine:
             self._tokens_computed += chunk.stop - chunk.start
             self._settle(chunk.sequence, partial(self._advance, chunk.sequence, tokens.get(chunk.sequence)))
 
-    def _advance(self, job: Job, token: Scored | None) -> None:
-        if job.tapper is not None and job.tapper.error is not None:
-            raise job.tapper.error
+    def _check_finite(self, job: Job, token: Scored | None) -> None:
+        """NaN fails the whole step: through masked attention it reaches earlier tokens, and shared pages."""
         scored = [token] if token else []
         if not job.sampled:
             scored += job.scores.values()
         if any(math.isnan(entry.logprob) for entry in scored):
-            raise EngineError(self._not_finite(job))
+            raise _NotFiniteError(self._not_finite(job))
+
+    def _advance(self, job: Job, token: Scored | None) -> None:
+        if job.tapper is not None and (error := job.tapper.error) is not None:
+            # A notebook keeps its last error. The frames above the hook's own would keep the weights.
+            assert error.__traceback__ is not None
+            for frame, _ in list(traceback.walk_stack(error.__traceback__.tb_frame)):
+                with suppress(RuntimeError):  # still running
+                    frame.clear()
+            raise error
         if token is not None:
             job.suspect = False
             job.append(token)
@@ -221,10 +233,12 @@ class Engine:
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         self._scheduler.restart(self._new_pool())
         self._runner.clear_cache()
-        for chunk in chunks:
-            chunk.sequence.suspect = True
-        if len(chunks) == 1:
-            self._finish(chunks[0].sequence, _explain(error))
+        # Even a lone sequence is retried: the cache may have been what was too large, or spoilt.
+        for job in [chunk.sequence for chunk in chunks] or list(self._jobs.values()):
+            if job.suspect:
+                self._finish(job, _explain(error))
+            job.suspect = True
+            job.scores.clear()
 
     def _new_pool(self) -> BlockPool:
         return BlockPool(self._capacity.first_pages, self._capacity.most_pages)
@@ -237,7 +251,13 @@ class Engine:
         return "The logits are not finite: the weights may be damaged, so download them again."
 
 
+class _NotFiniteError(Exception):
+    pass
+
+
 def _explain(error: Exception) -> EngineError:
+    if isinstance(error, _NotFiniteError):
+        return EngineError(str(error))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
         message = (
             "Out of memory, even with this request running alone. Lower max_pixels, the number of frames "

@@ -14,7 +14,7 @@ from workbench.sweep.folder import Record, RunFolder
 from workbench.viz import draw_boxes, html
 
 if TYPE_CHECKING:
-    import numpy as np
+    from torch import Tensor
 
 
 class Cell:
@@ -95,9 +95,9 @@ class Cell:
         return dict(self._answer.get("timings", {}))
 
     @property
-    def captured(self) -> dict[str, np.ndarray]:
+    def captured(self) -> dict[str, Tensor]:
         """What the sweep's `capture=` collected, read from the run's folder."""
-        from safetensors.numpy import load_file
+        from safetensors.torch import load_file
 
         if not self._answer.get("captured"):
             return {}

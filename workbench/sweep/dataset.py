@@ -237,7 +237,7 @@ def _row(place: str, values: Mapping[str, Any], base: Path) -> Row:
         None if prompt is None else _text("prompt", prompt),
         expected,
         box if corners is None else _box(corners),
-        json.loads(json.dumps({name: value for name, value in columns.items()}, default=str)),
+        json.loads(json.dumps(columns, default=str)),
         place,
     )
 

@@ -6,12 +6,14 @@ import os
 import warnings
 from collections.abc import Sequence
 from contextlib import closing
+from importlib.util import find_spec
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from workbench.checks import check_bool, check_names
+from workbench.checks import check_bool, check_int, check_names
 from workbench.errors import EngineError, InputError
+from workbench.inspect.capture import declarations
 from workbench.runtime.core import Runtime
 from workbench.sweep.answers import LiveCell
 from workbench.sweep.cell import Cell
@@ -19,7 +21,7 @@ from workbench.sweep.effects import idle_axes
 from workbench.sweep.folder import Record, RunFolder, Scratch
 from workbench.sweep.local import Outcome, answer_all
 from workbench.sweep.plan import Task, plan_sweep
-from workbench.sweep.provenance import check_resumable, describe_model, describe_session
+from workbench.sweep.provenance import check_resumable, describe_capture, describe_model, describe_session
 from workbench.sweep.results import Sweep
 from workbench.sweep.saved import SavedRun
 from workbench.sweep.scores import Scorer
@@ -45,6 +47,12 @@ def run_sweep(
     check_bool("use_tqdm", use_tqdm)
     if workers is not None and executor != "ray":
         raise InputError(f"workers={workers!r} needs executor='ray': add that, or remove workers.")
+    if executor == "ray" and find_spec("ray") is None:
+        raise InputError("executor='ray' needs Ray: run pip install 'vlm-workbench[ray]'.")
+    workers = None if workers is None else check_int("workers", workers, 1)
+    captures = declarations(capture or ())
+    if any(declared.out is not None for declared in captures):
+        raise InputError("A sweep saves captures in its own folder: move out= from wb.capture to the sweep.")
     if runtime.engine.closed:
         raise EngineError("This model has been closed: load it again.")
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
@@ -57,7 +65,7 @@ def run_sweep(
         "model": describe_model(runtime),
         "axes": plan.axes,
         "cells": len(plan.tasks),
-        "capture": [],
+        "capture": [describe_capture(declared) for declared in captures],
         "seed": runtime.seeds.getrandbits(31),
         "sessions": [describe_session(runtime) | {"executor": executor}],
     }
@@ -79,7 +87,12 @@ def run_sweep(
         records |= {key: scored(tasks[key], answer) for key, answer in answers.items()}
         folder.start(header, records.values())
         left = [task for task in tasks.values() if task.id not in records]
-        outcomes = answer_all(runtime, left)
+        if executor == "ray":
+            from workbench.sweep.distributed import answer_on_ray
+
+            outcomes = answer_on_ray(runtime, left, captures, workers)
+        else:
+            outcomes = answer_all(runtime, left, captures)
         first_error = None
         bar = tqdm(
             None, "Sweep", len(tasks), initial=len(records), unit="cell", delay=1, disable=not use_tqdm

@@ -152,7 +152,7 @@ class RunFolder:
             remedy = (
                 "Give out= a folder on a disk with room."
                 if self.temporary
-                else "The cells saved so far are kept: make room or allow writing, then run it again to resume."
+                else "The cells saved so far are kept: make room or allow writing, then run it again."
             )
             raise SaveError(
                 error.errno, f"Cannot save the sweep in {self.path}: {error.strerror}. {remedy}"

@@ -10,9 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from PIL import Image
+from safetensors.torch import save
 
 from workbench.engine.request import Completion
 from workbench.errors import EngineError, InputError
+from workbench.inspect.capture import (
+    Declaration,
+    _declared,
+    _nbytes,
+    captured,
+    check_captures_fit,
+    with_captures,
+)
 from workbench.inspect.layout import backdrops
 from workbench.prompt import Visual
 from workbench.runtime.core import Runtime
@@ -23,7 +32,7 @@ from workbench.sweep.folder import Record
 from workbench.sweep.plan import Task
 
 _PREPARED_AHEAD = 4  # batches
-_PIXEL_BYTES_IN_FLIGHT = 512 * 2**20
+_BYTES_IN_FLIGHT = 512 * 2**20  # of pictures and captures
 _PREVIEW_SIDE = 1024
 
 
@@ -52,6 +61,7 @@ class _Prepared:
     task: Task
     run: Run
     previews: dict[str, bytes]
+    memory: dict[int, int]  # bytes by object, so that what cells share counts once
 
 
 def by_media(tasks: Iterable[Task]) -> list[list[Task]]:
@@ -66,33 +76,53 @@ def budget_of(task: Task) -> tuple[Any, ...]:
     return tuple(task.settings.get(name) for name in MEDIA_NAMES)
 
 
-def answer_all(runtime: Runtime, tasks: Iterable[Task], captures: Sequence[Any] = ()) -> Generator[Outcome]:
+def answer_all(
+    runtime: Runtime, tasks: Iterable[Task], captures: Sequence[Declaration] = ()
+) -> Generator[Outcome, None, None]:
     """Yield each task's outcome as it finishes. Closing the generator drops what is in flight."""
-    batches = _batches(tasks, runtime.config.max_num_seqs)
+    size = runtime.config.max_num_seqs
+    batches = _batches(tasks, size)
     preparing: deque[Future[list[_Prepared | Outcome]]] = deque()
+    ready: deque[_Prepared] = deque()
     running: dict[Future[Completion], _Prepared] = {}
     pool = ThreadPoolExecutor(2, "workbench-sweep")
     try:
         while True:
             while len(preparing) < _PREPARED_AHEAD and (batch := next(batches, None)):
                 preparing.append(pool.submit(_prepare, runtime, batch, captures))
+            # Together, so that one step can prefill a picture for all that share it.
+            if admitted := _admit(ready, list(running.values()), 2 * size):
+                running |= zip(runtime.engine.submit(e.run.requests()[0] for e in admitted), admitted)
             if not preparing and not running:
                 return
-            has_room = len(running) <= runtime.config.max_num_seqs and _is_light(running.values())
-            awaited: list[Future[Any]] = [*running, *([preparing[0]] if preparing and has_room else [])]
+            awaited: list[Future[Any]] = [*running, *([preparing[0]] if preparing and not ready else [])]
             done = wait(awaited, return_when=FIRST_COMPLETED).done
-            if preparing and preparing[0] in done:
-                entries = preparing.popleft().result()
-                ready = [entry for entry in entries if isinstance(entry, _Prepared)]
-                # Together, so that one step can prefill the picture for all of them.
-                running |= zip(runtime.engine.submit(entry.run.requests()[0] for entry in ready), ready)
-                yield from (entry for entry in entries if isinstance(entry, Outcome))
             for future in [future for future in running if future in done]:
-                yield _outcome(running.pop(future), future, captures)
+                yield _outcome(running.pop(future), future)
+            if preparing and preparing[0] in done:
+                for entry in preparing.popleft().result():
+                    if isinstance(entry, Outcome):
+                        yield entry
+                    else:
+                        ready.append(entry)
     finally:
         for future in running:
             future.cancel()
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _admit(ready: deque[_Prepared], running: list[_Prepared], most: int) -> list[_Prepared]:
+    """Take from `ready` for as long as what is in flight stays small. One alone may be of any size."""
+    held = {key: size for entry in running for key, size in entry.memory.items()}
+    admitted: list[_Prepared] = []
+    while ready and len(running) + len(admitted) < most:
+        more = held | ready[0].memory
+        is_free = len(more) == len(held)  # its pictures are there already, and it captures nothing
+        if held and not is_free and sum(more.values()) > _BYTES_IN_FLIGHT:
+            break
+        held = more
+        admitted.append(ready.popleft())
+    return admitted
 
 
 def _batches(tasks: Iterable[Task], size: int) -> Iterator[_Batch]:
@@ -108,11 +138,13 @@ def _batches(tasks: Iterable[Task], size: int) -> Iterator[_Batch]:
         yield _Batch(batch, items, previews)
 
 
-def _prepare(runtime: Runtime, batch: _Batch, captures: Sequence[Any]) -> list[_Prepared | Outcome]:
+def _prepare(runtime: Runtime, batch: _Batch, captures: Sequence[Declaration]) -> list[_Prepared | Outcome]:
     entries: list[_Prepared | Outcome] = []
     for task in batch.tasks:
         try:
-            run = Run.prepare(runtime, task.query(batch.items), task.seed)
+            run = Run.prepare(runtime, with_captures(task.query(batch.items), captures), task.seed)
+            if captures:
+                check_captures_fit([run])
         except (InputError, MemoryError) as error:
             entries.append(Outcome(task.id, error=InputError(str(error) or "Out of memory while loading.")))
             continue
@@ -120,11 +152,11 @@ def _prepare(runtime: Runtime, batch: _Batch, captures: Sequence[Any]) -> list[_
         for name, span in zip(names, run.prompt.spans):
             if name not in batch.previews:
                 batch.previews[name] = _preview(span.visual)
-        entries.append(_Prepared(task, run, {name: batch.previews[name] for name in names}))
+        entries.append(_Prepared(task, run, {name: batch.previews[name] for name in names}, _memory(run)))
     return entries
 
 
-def _outcome(entry: _Prepared, future: Future[Completion], captures: Sequence[Any]) -> Outcome:
+def _outcome(entry: _Prepared, future: Future[Completion]) -> Outcome:
     try:
         run = entry.run.answered([future.result()])
     except (InputError, EngineError) as error:
@@ -132,17 +164,19 @@ def _outcome(entry: _Prepared, future: Future[Completion], captures: Sequence[An
             raise
         return Outcome(entry.task.id, error=type(error)(str(error)))  # a traceback would hold the picture
     answer = answer_record(run) | {"previews": _preview_names(entry.task, run)}
-    return Outcome(entry.task.id, answer, None, entry.previews)
+    if not (tensors := captured(run)):
+        return Outcome(entry.task.id, answer, None, entry.previews)
+    file = save({name: tensor.contiguous() for name, tensor in tensors.items()})
+    return Outcome(entry.task.id, answer | {"captured": list(tensors)}, None, entry.previews, file)
 
 
-def _is_light(running: Iterable[_Prepared]) -> bool:
-    """Whether the pictures that are held leave room for another."""
-    sizes = {}
-    for visual in {span.visual for entry in running for span in entry.run.prompt.spans}:
+def _memory(run: Run) -> dict[int, int]:
+    sizes = {id(tap): _nbytes(run, tap) for tap in _declared(run)}
+    for visual in (span.visual for span in run.prompt.spans):
         sizes[id(visual)] = visual.pixels.nbytes
         if visual.original is not None:
             sizes[id(visual.original)] = 4 * visual.original.width * visual.original.height
-    return sum(sizes.values()) < _PIXEL_BYTES_IN_FLIGHT
+    return sizes
 
 
 def _preview_names(task: Task, run: Run) -> list[str]:

@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from zipfile import ZipFile
 
 import workbench
 from workbench.errors import InputError
+from workbench.inspect.capture import Declaration
 from workbench.models.checkpoint import Checkpoint
 from workbench.runtime.core import Runtime
 from workbench.sweep.folder import Record
@@ -46,6 +48,11 @@ def describe_session(runtime: Runtime) -> Record:
     }
 
 
+def describe_capture(declared: Declaration) -> Record:
+    facts = {name: getattr(declared, name) for name in ("name", "site", "layers", "tokens", "pool", "media")}
+    return json.loads(json.dumps(facts, default=repr))  # a slice of layers is saved as it is written
+
+
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Tells a retrained folder from its former self without reading all of it. A hub commit needs none."""
     if checkpoint.revision is not None:
@@ -56,6 +63,10 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     for name in "chat_template.jinja", "preprocessor_config.json", "processor_config.json":
         sha.update(_read(checkpoint.folder / name))
     for path in filter(Path.is_file, checkpoint.weight_files):
+        if path.suffix == ".bin":  # a zip archive, whose directory has each tensor's checksum
+            with ZipFile(path) as archive:
+                sha.update(repr([(entry.filename, entry.CRC) for entry in archive.infolist()]).encode())
+            continue
         with path.open("rb") as file:
             header = file.read(int.from_bytes(file.read(8), "little"))
             sha.update(header)

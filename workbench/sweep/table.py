@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from workbench.checks import check_names
@@ -22,6 +23,7 @@ _OWN = ("model", "row", "media", "prompt", "question", "seed", "text", "expected
 class Table:
     def __init__(self, runs: Sequence[SavedRun], names: Sequence[str] | None) -> None:
         self.runs = runs
+        self._values: dict[str, list[Any]] = {}
         self.names = _names(runs) if names is None else list(names)
         if isinstance(names, str) or len(set(self.names)) != len(runs) or len(self.names) != len(runs):
             raise InputError(f"names={names!r}: give {len(runs)} different names, one for each run.")
@@ -39,7 +41,19 @@ class Table:
             self.axes = _union([["model"], self.axes, [name for name in fixed if len(self.values(name)) > 1]])
 
     def values(self, name: str) -> list[Any]:
-        return list(dict.fromkeys(place.get(name) for place in self.places))
+        if name not in self._values:
+            self._values[name] = list(dict.fromkeys(place.get(name) for place in self.places))
+        return list(self._values[name])
+
+    @cached_property
+    def short_names(self) -> dict[str, dict[Any, str]]:
+        """Media and models without their folders, if that still tells them apart."""
+        found = {}
+        for axis, names in ("media", self.values("media")), ("model", self.names):
+            full = {name: name for name in names if name}
+            short = {name: " + ".join(PurePath(part).name for part in name.split(" + ")) for name in full}
+            found[axis] = short if len(set(short.values())) == len(full) else full
+        return found
 
     @cached_property
     def varied(self) -> list[str]:

@@ -6,7 +6,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,8 @@ from markupsafe import Markup
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError
 from workbench.sweep.cell import Cell
+from workbench.sweep.folder import Record
+from workbench.sweep.scores import BUILT_IN
 from workbench.sweep.table import AVERAGED, Table
 from workbench.viz import grid, html
 
@@ -33,6 +34,8 @@ _TITLES = {
     "prompt_tokens": "Prompt tokens",
     "logprob": "Log-probability of the answer",
     "seconds": "Seconds",
+    "cells": "Cells",
+    "failed": "Failed",
 }
 
 
@@ -63,19 +66,20 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
         for indices in row.values()
         for index in indices
     }
-    # Where nothing is marked on the pictures, one beside a row says all that a copy in each cell would.
-    marked = any(cell.boxes or cell.points or cell.expected_box for cell in cells.values())
-    in_tiles = marked or bool({"media", "row"} & set(across))
     bands: list[grid.Band] = []
     previous = None
     for row in kept:
         indices = [index for stack in row.values() for index in stack]
         cell = next((cells[index] for index in indices if not cells[index].error), cells[indices[0]])
+        # Where nothing is marked, one picture beside the row says all that a copy in each cell would.
+        in_tiles = bool({"media", "row"} & set(across)) or any(_is_marked(cells[i]) for i in indices)
         labels = _row_labels(table, table.places[indices[0]], cell, down, across)
-        picture = None if in_tiles or cell.media == previous else cell._preview()
-        previous = cell.media if picture or cell.media == previous else None
+        picture = None if in_tiles or cell._record["media"] == previous else cell._preview()
+        previous = cell._record["media"]
         tiles = [[_tile(cells[i], table.rows[i], in_tiles) for i in row.get(key, [])] for key in headings]
         bands.append(grid.Band(labels, tiles, picture))
+    if any(cell.expected_box for cell in cells.values()):
+        notes = ["Dashed boxes are the expected ones.", *notes]
     if len(cells) < len(table.cells):
         more = "grid(limit=None), to_html(path) and df have all"
         notes = [*notes, f"These are {len(cells):,} of {len(table.cells):,} cells: {more}."]
@@ -98,15 +102,20 @@ def page(table: Table, notes: Sequence[str], columns: Any) -> str:
 
         figures = [as_picture(plot(table, score, None)) for score in list(table.scores.values())[:2]]
         parts.insert(len(parts) - 2, grid.figures(figures))
-    sessions = [
-        [name, run.header["model"]["fingerprint"][:12], run.header["model"]["dtype"], str(run.header["seed"])]
-        + [session[key] for key in ("device", "kernels", "started")]
-        + [", ".join(f"{library} {number}" for library, number in session["versions"].items())]
-        for run, name in zip(table.runs, table.names)
-        for session in run.header["sessions"]
+    parts += [
+        grid.notes([_origin(run.header, session) for session in run.header["sessions"]]) for run in table.runs
     ]
-    header = ["Model", "Revision", "dtype", "Seed", "Device", "Kernels", "Started", "Versions"]
-    return html.page("Sweep", heading, *parts, html.table(header, sessions))
+    return html.page("Sweep", heading, *parts)
+
+
+def _origin(header: Record, session: Record) -> str:
+    model = header["model"]
+    versions = ", ".join(f"{library} {number}" for library, number in session["versions"].items())
+    return (
+        f"{model['name']} ({model['fingerprint'][:12]}) in {model['dtype']} on {session['device']}, with "
+        f"{session['kernels']} kernels and the run seed {header['seed']}. "
+        f"Started {session['started']}; {versions}."
+    )
 
 
 def plot(table: Table, y: str | None, x: str | None) -> Figure:
@@ -144,7 +153,15 @@ def plot(table: Table, y: str | None, x: str | None) -> Figure:
         ticks = {at: f"{at:,.0f}" for line in series for at, _ in line.points}
     seeds = len(table.values("seed")) if "seed" in table.varied and axis != "seed" else 0
     caption = f"Mean and range over {seeds} seeds" if seeds else ""
-    return line_plot(series, ticks, _TITLES.get(x, x), _TITLES.get(y, y), caption, categories=not on_scale)
+    return line_plot(
+        series,
+        ticks,
+        _TITLES.get(x, x),
+        _TITLES.get(y, y),
+        caption,
+        categories=not on_scale,
+        unit=y in BUILT_IN,
+    )
 
 
 def _default_x(table: Table) -> str:
@@ -191,6 +208,10 @@ def _row_labels(
         accepted = [cell.expected] if isinstance(cell.expected, str) else cell.expected
         labels.append(("expected", " | ".join(dict.fromkeys(accepted))))
     return labels
+
+
+def _is_marked(cell: Cell) -> bool:
+    return bool(cell.boxes or cell.points or cell.expected_box)
 
 
 def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
@@ -241,12 +262,7 @@ def _shown(table: Table, name: str, value: Any) -> str:
     if value is None:
         return "none" if name == "media" else "default"
     if name in ("media", "model"):
-        # The file's name alone, if that still tells them apart.
-        def short(text: str | None) -> str:
-            return " + ".join(PurePath(part).name for part in (text or "").split(" + "))
-
-        everything = table.values(name)
-        return short(value) if len(set(map(short, everything))) == len(everything) else value
+        return table.short_names[name][value]
     if isinstance(value, bool) or name == "seed":
         return str(value)
     if isinstance(value, int | float):

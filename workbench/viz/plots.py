@@ -41,8 +41,12 @@ def line_plot(
     caption: str = "",
     *,
     categories: bool = False,
+    unit: bool = False,
 ) -> Figure:
-    """The mean of each point, over a band or a bar from its least value to its greatest."""
+    """The mean of each point, over a band or a bar from its least value to its greatest.
+
+    `categories` are not joined by lines. A `unit` measure is shown from 0 to 1.
+    """
     labelled = [line for line in series if line.label]
     legend_columns = 1 if any(len(line.label) > 30 for line in labelled) else 2 + (len(labelled) == 3)
     height = 3.5 + 0.2 * -(-len(labelled) // legend_columns)
@@ -61,6 +65,8 @@ def line_plot(
         style: dict[str, Any] = {"linewidth": 0 if categories else 1.8, "markersize": 8 if categories else 6}
         handles += axes.plot(xs, means, color=color, marker=marker, markeredgecolor="white", **style)
 
+    if unit:
+        axes.set_ylim(-0.04, 1.04)
     if categories:
         axes.set_xlim(-0.5, len(ticks) - 0.5)
     elif min(ticks) > 0 and max(ticks) >= 4 * min(ticks):

@@ -1,0 +1,112 @@
+"""Run every combination of media, prompts and settings, or a dataset, and save the run.
+
+A flag that is repeated, or given values with commas, is an axis: --max-pixels 64*28*28,256*28*28.
+Running the same command again resumes. With only --out, a saved run is shown or exported, with no model.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.cli import flags
+from workbench.errors import InputError
+
+if TYPE_CHECKING:
+    from workbench.sweep import Sweep
+
+_AXES = {**flags.MEDIA_FLAGS, **flags.SAMPLING_FLAGS}
+_MOST_LINES = 60
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("media", nargs="*", metavar="MEDIA", help="paths or URLs, each asked about alone")
+    parser.add_argument("-p", "--prompt", action="append", help="repeat it for several")
+    parser.add_argument("--system", action="append", help="the system prompt; repeat it for several")
+    parser.add_argument("--dataset", help="a folder, a CSV file or JSON Lines, in place of MEDIA")
+    parser.add_argument("--out", type=Path, help="the folder to save the run in, or to resume from")
+    parser.add_argument("--csv", type=Path, help="write the table to this file")
+    parser.add_argument("--html", type=Path, help="write the grid to this file")
+    parser.add_argument("--executor", choices=("local", "ray"), help="ray runs an engine per worker")
+    parser.add_argument("--workers", type=int, help="how many, with --executor ray")
+    flags.add_model_flags(parser)
+    axes = parser.add_argument_group("axes")
+    for name, (read, text) in _AXES.items():
+        flag = "--" + name.replace("_", "-")
+        if read is bool:
+            axes.add_argument(flag, dest=name, action="append_const", const=True, help=text)
+            axes.add_argument(f"--no-{flag[2:]}", dest=name, action="append_const", const=False)
+        else:
+            axes.add_argument(flag, type=_several(read), action="extend", metavar="X[,X...]", help=text)
+
+
+def run(args: argparse.Namespace) -> None:
+    from workbench.sweep import load_run
+
+    csv = args.csv and flags.check_output(args.csv, (".csv",))
+    page = args.html and flags.check_output(args.html, (".html",))
+    if args.media or args.prompt or args.dataset:
+        sweep = _run(args)
+    elif args.out and not flags.given(args, _AXES, flags.MODEL_FLAGS) and not (args.model or args.system):
+        sweep = load_run(args.out)
+    else:
+        raise InputError("Give MEDIA with --prompt, or --dataset. To open a saved run, give only --out.")
+    print(_as_text(sweep))
+    if csv:
+        sweep.to_csv(csv)
+    if page:
+        sweep.to_html(page)
+    if not (args.out or csv or page):
+        print("Nothing was saved: add --out, --csv or --html to keep a sweep.", file=sys.stderr)
+
+
+def _run(args: argparse.Namespace) -> Sweep:
+    from workbench.media import resolve
+    from workbench.sweep.dataset import read_dataset
+    from workbench.sweep.plan import plan_sweep
+
+    lists = {"prompt": args.prompt, "system": args.system, **flags.given(args, _AXES)}
+    settings = {name: values if len(values) > 1 else values[0] for name, values in lists.items() if values}
+    prompt = settings.pop("prompt", None)
+    # A mistyped path or setting should not wait for the model to load.
+    media = resolve(args.media) or None
+    if args.dataset:
+        read_dataset(args.dataset)
+    plan_sweep(None, "" if args.dataset else prompt, None, None, settings)
+    options = {"dataset": args.dataset, "out": args.out, "executor": args.executor, "workers": args.workers}
+    with flags.load_llm(args) as llm:
+        return llm.sweep(media, prompt, **{k: v for k, v in options.items() if v is not None}, **settings)
+
+
+def _several(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    def values(text: str) -> list[Any]:
+        # 200,704 is more likely one number than a budget of 200 pixels and one of 704.
+        if read is flags.pixels and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+            raise argparse.ArgumentTypeError(f"commas separate values: write {text.replace(',', '')}")
+        return [read(part.strip()) for part in text.split(",")]
+
+    values.__name__ = read.__name__  # argparse names the type in its message
+    return values
+
+
+def _as_text(sweep: Sweep) -> str:
+    """The answers, or their means if there are too many to read."""
+    table, scores = sweep.df, list(sweep._table.scores.values())
+    if len(table) > _MOST_LINES or (scores and "row" in sweep.axes):
+        return sweep.summary().to_string(index=False, float_format="{:.3f}".format)
+    varied = [name for name, values in sweep.axes.items() if len(values) > 1]
+    varied += ["media"] * ("row" in varied)
+    answers = table["text"].where(table["error"].isna(), "failed: " + table["error"].fillna("").astype(str))
+    shown = table[[*varied, *scores]].assign(text=answers)
+    lines = [list(shown.columns), *([_printable(value) for value in row] for row in shown.to_numpy(object))]
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def _printable(value: Any) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value).strip())

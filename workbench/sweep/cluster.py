@@ -1,0 +1,57 @@
+"""Join a Ray cluster, or start one that talks to nothing but this machine."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import ray
+
+_OBJECT_STORE_BYTES = 256 * 2**20  # what does not fit spills to disk
+_PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name this holds on Linux too. Without it, Ray takes the address that routes to 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+
+
+@contextmanager
+def connected(cpus: int, gpus: int) -> Iterator[None]:
+    """Use the caller's connection, else RAY_ADDRESS, else a local cluster of this size. Undo what we did."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        handler = signal.getsignal(signal.SIGTERM)
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray replaces it
+        stack.callback(ray.shutdown)
+        if os.environ.get("RAY_ADDRESS", "local") in ("local", ""):
+            start_local(cpus, gpus)
+        else:
+            ray.init(logging_level=logging.WARNING)
+        yield
+
+
+def start_local(cpus: int, gpus: int) -> None:
+    with (
+        patch.dict(os.environ, _PRIVATE),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
+        # With the dashboard and usage statistics both off, this process still asks three clouds' metadata
+        # services where it is running. Ray has no switch for that, and actors do not need the process.
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        ray.init(
+            "local",
+            num_cpus=cpus,
+            num_gpus=gpus,
+            resources={"TPU": 0},  # a TPU that Ray detects is looked up in Google's metadata service
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )

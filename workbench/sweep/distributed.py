@@ -1,0 +1,197 @@
+"""Answer tasks on Ray: an engine per actor, each given more work as it finishes, and replaced if it dies."""
+
+from __future__ import annotations
+
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import groupby
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError, RayTaskError
+
+from workbench.errors import EngineError, InputError
+from workbench.inspect.capture import Declaration
+from workbench.runtime.core import Runtime
+from workbench.sweep.cluster import connected
+from workbench.sweep.inputs import Input
+from workbench.sweep.local import Outcome, budget_of, by_media
+from workbench.sweep.plan import Task
+from workbench.sweep.worker import Recipe, Worker
+
+_AT_ONCE = 2  # parcels on one actor, so that it prepares one while it runs the other
+_MOST_DEATHS = 3
+_CAPTURING_PARCEL = 8  # cells, whose tensors come back together
+_PIECE_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    tasks: Sequence[Task]
+    deaths: int = 0  # of workers that were running it
+
+    @property
+    def suspect(self) -> bool:
+        """Such a parcel is one cell and runs alone, so that a cell that kills workers costs no other."""
+        return self.deaths >= _MOST_DEATHS - 1
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    loading: Any  # the pending call, or None once the model is loaded
+    parcels: dict[Any, _Parcel] = field(default_factory=dict)  # by pending call
+
+    def takes(self, parcel: _Parcel) -> bool:
+        held = [*self.parcels.values(), parcel]
+        most = 1 if any(entry.suspect for entry in held) else _AT_ONCE
+        return self.loading is None and len(held) <= most
+
+
+def answer_on_ray(
+    runtime: Runtime, tasks: Sequence[Task], captures: Sequence[Declaration], workers: int | None
+) -> Generator[Outcome, None, None]:
+    """As `answer_all`. Closing the generator ends the actors, and the cluster if it was started here."""
+    if not tasks:
+        return
+    cards = runtime.config.tensor_parallel_size if runtime.device.type == "cuda" else 0
+    with connected(max(workers or 1, torch.get_num_threads()), torch.cuda.device_count() if cards else 0):
+        workers, threads = _size(workers, cards)
+        parcels = _parcels(tasks, workers, _CAPTURING_PARCEL if captures else runtime.config.max_num_seqs)
+        pool = _Pool(runtime, captures, threads, cards, parcels)
+        try:
+            yield from pool.run(min(workers, len(parcels)))
+        finally:
+            pool.close()
+
+
+class _Pool:
+    def __init__(
+        self, runtime: Runtime, captures: Sequence[Declaration], threads: int, cards: int, work: list[_Parcel]
+    ) -> None:
+        self._checkpoint = runtime.family.checkpoint
+        self._arguments = (Recipe.of(runtime), captures, threads)
+        # One call more than the parcels, so that `close` gets through to a busy actor.
+        self._class = ray.remote(num_cpus=threads, num_gpus=cards, max_concurrency=_AT_ONCE + 1)(Worker)
+        self._actors: list[_Actor] = []
+        self._queue = deque(work)
+        self._failed_starts = 0
+        self._said: set[str] = set()
+
+    def run(self, workers: int) -> Iterator[Outcome]:
+        while self._queue or any(actor.parcels for actor in self._actors):
+            while self._queue and len(self._actors) < workers:
+                handle = self._class.remote(*self._arguments)
+                self._actors.append(_Actor(handle, handle.load.remote()))
+            yield from self._deal()
+            calls = {
+                call: actor for actor in self._actors for call in (actor.loading, *actor.parcels) if call
+            }
+            if calls:
+                [call], _ = ray.wait(list(calls))
+                yield from self._collect(calls[call], call)
+
+    def close(self) -> None:
+        with suppress(RayError):
+            closing = [actor.handle.close.remote() for actor in self._actors if actor.loading is None]
+            ray.wait(closing, num_returns=max(len(closing), 1), timeout=10)
+        for actor in self._actors:
+            ray.kill(actor.handle)
+
+    def _deal(self) -> Iterator[Outcome]:
+        """Files are read only now, so the caller's memory holds no more of them than is in flight."""
+        while self._queue and (free := [actor for actor in self._actors if actor.takes(self._queue[0])]):
+            actor, parcel = min(free, key=lambda actor: len(actor.parcels)), self._queue.popleft()
+            portable, sent = cache(Input.portable), {}
+            for task in parcel.tasks:
+                try:
+                    sent[task.id] = replace(task, inputs=tuple(map(portable, task.inputs)), record={})
+                except InputError as error:
+                    yield Outcome(task.id, error=error)
+            kept = replace(parcel, tasks=[task for task in parcel.tasks if task.id in sent])
+            actor.parcels[actor.handle.answer.remote(list(sent.values()))] = kept
+
+    def _collect(self, actor: _Actor, call: Any) -> Iterator[Outcome]:
+        try:
+            reply = ray.get(call)
+            if actor.loading is not None:
+                actor.loading = None if reply else self._send_checkpoint(actor)
+                return
+        except RayTaskError as error:
+            kind = InputError if isinstance(error.cause, InputError) else EngineError
+            raise kind(f"On a Ray worker: {error.cause}") from error
+        except RayError as error:
+            yield from self._bury(actor, error)
+            return
+        del actor.parcels[call]
+        self._failed_starts = 0
+        outcomes, messages = reply
+        for message in set(messages) - self._said:
+            self._said.add(message)
+            warnings.warn(message, stacklevel=2)
+        yield from outcomes
+
+    def _send_checkpoint(self, actor: _Actor) -> Any:
+        weights = self._checkpoint.weight_files
+        for path in self._checkpoint.folder.iterdir():
+            if path.is_file() and (
+                path in weights or path.suffix in (".json", ".jinja", ".txt", ".tiktoken")
+            ):
+                with path.open("rb") as file:
+                    while piece := file.read(_PIECE_BYTES):
+                        ray.get(actor.handle.receive.remote(path.name, piece))
+        return actor.handle.load.remote()
+
+    def _bury(self, actor: _Actor, error: Exception) -> Iterator[Outcome]:
+        """Put a dead actor's work back at the front of the queue."""
+        self._actors.remove(actor)
+        ray.kill(actor.handle)
+        self._failed_starts += actor.loading is not None
+        if self._failed_starts >= _MOST_DEATHS + len(self._actors):
+            raise EngineError(
+                "Ray workers keep dying before their model is loaded. Check that each node has "
+                f"vlm-workbench, and memory for its workers. Ray says: {error}"
+            ) from error
+        for parcel in actor.parcels.values():
+            again = replace(parcel, deaths=parcel.deaths + 1)
+            if again.deaths >= _MOST_DEATHS:
+                failure = EngineError("Its worker died each time, even running it alone: lower max_pixels.")
+                yield from (Outcome(task.id, error=failure) for task in parcel.tasks)
+            elif again.suspect:
+                self._queue.extend(replace(again, tasks=[task]) for task in parcel.tasks)
+            else:
+                self._queue.appendleft(again)
+
+
+def _size(workers: int | None, cards: int) -> tuple[int, int]:
+    """How many actors, by default one per node or per set of cards, and the CPUs that each gets."""
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= cards]
+    if not nodes and workers is None:
+        raise InputError(
+            f"No node of the Ray cluster has {f'{cards} GPU' if cards else 'a CPU'} for a worker. "
+            "Add one, or give workers= to wait for the cluster to grow."
+        )
+    workers = workers or sum(int(node["GPU"]) // cards if cards else 1 for node in nodes)
+    cpus = [int(node["CPU"]) for node in nodes]
+    fitting = (n for n in range(max(cpus, default=1), 0, -1) if sum(count // n for count in cpus) >= workers)
+    return workers, next(fitting, 1)
+
+
+def _parcels(tasks: Sequence[Task], workers: int, most: int) -> list[_Parcel]:
+    """Several for each worker. The cells of one picture and budget stay together, up to `most`."""
+    wanted = min(most, max(1, len(tasks) // (2 * _AT_ONCE * workers)))
+    parcels: list[list[Task]] = [[]]
+    for group in by_media(tasks):
+        for _, found in groupby(group, budget_of):
+            same = list(found)
+            for start in range(0, len(same), most):
+                if len(parcels[-1]) >= wanted:
+                    parcels.append([])
+                parcels[-1] += same[start : start + most]
+    return [_Parcel(parcel) for parcel in parcels]

@@ -1,0 +1,97 @@
+"""An engine in another process, built like the caller's. Nothing here knows of Ray."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.engine.config import EngineConfig
+from workbench.errors import EngineError
+from workbench.inspect.capture import Declaration
+from workbench.models.checkpoint import Checkpoint
+from workbench.runtime.core import Runtime
+from workbench.sweep.folder import Record, Scratch
+from workbench.sweep.local import Outcome, answer_all
+from workbench.sweep.plan import Task
+from workbench.sweep.provenance import describe_model, fingerprint
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to load a model again, and what that must come to."""
+
+    model: Record
+    folder: str | None  # None for a model on the hub
+    config: EngineConfig
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> Recipe:
+        facts, checkpoint = runtime.describe(), runtime.family.checkpoint
+        arguments = {
+            "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",
+            "device": runtime.device.type,
+            "revision": checkpoint.revision,
+            "seed": None,  # every task brings its own
+            "kernels": "reference" if facts["kernels"] == "reference" else "auto",
+            "limit_mm_per_prompt": dict(runtime.prompts.limits),
+            "mm_processor_kwargs": runtime.prompts.defaults.given(),
+        }
+        folder = None if checkpoint.revision else str(checkpoint.folder.absolute())
+        # The context sizes videos and ends answers, so it must not follow a node's free memory.
+        config = replace(runtime.config, max_model_len=runtime.capacity.context)
+        return cls(describe_model(runtime), folder, config, arguments)
+
+
+class Worker:
+    def __init__(self, recipe: Recipe, captures: Sequence[Declaration], threads: int) -> None:
+        self._recipe, self._captures = recipe, captures
+        self._copy: Scratch | None = None
+        self._runtime: Runtime | None = None
+        self._warnings: list[str] = []
+        torch.set_num_threads(threads)
+        warnings.showwarning = lambda message, *_, **__: self._warnings.append(str(message))
+
+    def load(self) -> bool:
+        """False if this machine lacks the caller's checkpoint folder, which `receive` then takes."""
+        recipe = self._recipe
+        folder = recipe.folder if self._copy is None else str(self._copy.path)
+        if folder is not None and self._copy is None and not _holds(Path(folder), recipe.model):
+            return False
+        self._runtime = Runtime(folder or recipe.model["name"], recipe.config, **recipe.arguments)
+        for name, value in describe_model(self._runtime).items():
+            if name != "name" and value != recipe.model[name]:
+                raise EngineError(
+                    f"A worker's model has {name}={value!r}, not {recipe.model[name]!r}: "
+                    "give every node the same checkpoint and the same vlm-workbench."
+                )
+        return True
+
+    def receive(self, name: str, piece: bytes) -> None:
+        self._copy = self._copy or Scratch()
+        with (self._copy.path / name).open("ab") as file:
+            file.write(piece)
+
+    def answer(self, tasks: Sequence[Task]) -> tuple[list[Outcome], list[str]]:
+        """The outcomes, and the warnings that the caller has not had yet."""
+        assert self._runtime is not None
+        outcomes = list(answer_all(self._runtime, tasks, self._captures))
+        for outcome in outcomes:
+            if outcome.answer is not None:
+                outcome.answer["settings"]["model"] = self._recipe.model["name"]
+        messages, self._warnings = self._warnings, []
+        return outcomes, messages
+
+    def close(self) -> None:
+        self._copy = None
+        if self._runtime is not None:
+            self._runtime.close()
+
+
+def _holds(folder: Path, model: Record) -> bool:
+    return folder.is_dir() and fingerprint(Checkpoint(model["name"], folder)) == model["fingerprint"]

@@ -106,10 +106,12 @@ def test_sigterm_lets_running_requests_finish_and_a_second_aborts_the_rest(tmp_p
     log = tmp_path / "log"
     with server_process(log, "shapes") as (process, url):
         endless = send_only(url, **ENDLESS)
-        finite = send_only(url, max_tokens=400, ignore_eos=True)
-        wait_until(lambda: metric(url, "sequences_running") == 2)
+        wait_until(lambda: metric(url, "sequences_running"))
+        stream = {"stream": True, "stream_options": {"include_usage": True}}
+        finite = send_only(url, max_tokens=400, ignore_eos=True, **stream).getresponse()
         process.send_signal(signal.SIGTERM)
-        assert json.load(finite.getresponse())["usage"]["completion_tokens"] == 400
+        usage, done = finite.read().split(b"data: ")[-2:]
+        assert json.loads(usage)["usage"]["completion_tokens"] == 400 and done == b"[DONE]\n\n"
         wait_until(lambda: "Finishing" in log.read_text())
         assert process.poll() is None
         process.send_signal(signal.SIGTERM)

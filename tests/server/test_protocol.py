@@ -1,6 +1,7 @@
 """Requests and replies, checked against the openai package's own types and against llm.chat."""
 
 import base64
+import random
 from typing import get_type_hints
 
 import pytest
@@ -26,7 +27,7 @@ from tests.server.helpers import (
 )
 from tests.support.cases import moving_texture
 from tests.support.scenes import find_task
-from workbench import SamplingParams
+from workbench import SamplingParams, media
 
 TEXT = "/v1/completions"
 PICTURE, QUESTION, SHAPE = find_task(3)
@@ -176,6 +177,12 @@ def test_a_setting_that_the_family_lacks_for_video_is_refused(idefics_folder):
             {"messages": ask(clip), "mm_processor_kwargs": {"max_pixels": 9999}},
         ):
             assert "max_pixels has no effect" in error_of(post(server.url, **fields))["message"]
+
+
+def test_a_long_data_url_is_decoded_exactly():
+    content = random.Random(0).randbytes(3_000_001)
+    for text in base64.encodebytes(content), base64.urlsafe_b64encode(content).rstrip(b"="):
+        assert media.resolve(f"data:image/png;base64,{text.decode()}").content == content
 
 
 def test_text_stays_text_and_markup_is_for_boxes_only(server, shapes):

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import stat
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -103,15 +104,28 @@ def _from_data_url(url: str) -> MediaFile:
     limits.check_held_bytes(name, len(payload) * 3 // 4)
     data = unquote_to_bytes(payload)
     if header.lower().endswith(";base64"):
-        # Line breaks, missing padding and the URL-safe alphabet are all common.
-        letters = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         try:
-            data = base64.b64decode(letters + b"=" * (-len(letters) % 4), validate=True)
+            data = _from_base64(data)
         except ValueError as error:
             raise InputError(
                 f"{name} is not valid base64 ({error}). Build it with base64.b64encode(data).decode()."
             ) from None
     return MediaFile(name, data)
+
+
+def _from_base64(text: bytes) -> bytes:
+    """In pieces: each call holds the GIL, and one long call would stall a server's other streams."""
+
+    def pieces(whole: bytes) -> Iterator[bytes]:
+        return (whole[start : start + _CHUNK_BYTES] for start in range(0, len(whole), _CHUNK_BYTES))
+
+    # Line breaks, missing padding and the URL-safe alphabet are all common.
+    standard = bytes.maketrans(b"-_", b"+/")
+    letters = b"".join(piece.translate(standard, b" \t\r\n") for piece in pieces(text)).rstrip(b"=")
+    if b"=" in letters:
+        raise ValueError("it has padding before its end")
+    padded = (piece + b"=" * (-len(piece) % 4) for piece in pieces(letters))
+    return b"".join(base64.b64decode(piece, validate=True) for piece in padded)
 
 
 def _from_stream(stream: Any) -> MediaFile:

@@ -10,7 +10,7 @@ from workbench.errors import InputError, unknown_name
 def check_names(what: str, given: Iterable[str], valid: Iterable[str]) -> None:
     known = set(valid)
     for name in given:
-        if name not in known:
+        if not isinstance(name, str) or name not in known:
             raise unknown_name(what, name, known)
 
 
@@ -25,7 +25,10 @@ def check_number(
 ) -> float:
     """A finite number in [low, high], or in (low, high] with `above`."""
     if isinstance(value, Real) and not isinstance(value, bool):
-        number = float(value)
+        try:
+            number = float(value)
+        except OverflowError:
+            number = math.inf
         if math.isfinite(number) and low <= number <= high and not (above and number == low):
             return number
     raise InputError(f"{name}={value!r}: give a finite number{_range(low, high, above)}.")

@@ -108,8 +108,12 @@ class LLM:
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Any,
     ) -> list[Result]:
         """Answer one conversation, or a list of them as one batch."""
+        check_names("chat argument", unknown, signature(self.chat).parameters.keys() - {"unknown"})
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise InputError(f"chat_template_kwargs={chat_template_kwargs!r}: give a dict.")
         variables = {
             **(chat_template_kwargs or {}),
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
@@ -172,6 +176,16 @@ class LLM:
     def explain(self) -> str:
         """Which kernel serves each op, and why."""
         return explain(self._runtime)
+
+    def get_tokenizer(self) -> Any:
+        """transformers' tokenizer with the chat template that `chat` uses, as vLLM scripts expect."""
+        from transformers import AutoTokenizer
+
+        checkpoint = self._runtime.family.checkpoint
+        template = checkpoint.chat_template
+        return AutoTokenizer.from_pretrained(
+            checkpoint.folder, chat_template=template, trust_remote_code=False
+        )
 
     def reset_prefix_cache(self) -> None:
         """Forget cached prompts and pictures, so that the next request runs cold."""

@@ -171,6 +171,9 @@ ONE = {"image": PICTURE["image"]}
         (lambda m: m.generate(["a", "b"], [GREEDY]), "1 SamplingParams for 2 prompts"),
         (lambda m: m.generate("a", {"temperature": 0}), "must be a SamplingParams"),
         (lambda m: m.generate("\ud800"), "surrogate"),
+        (lambda m: m.chat(HELLO, chat_template="x"), "Unknown chat argument 'chat_template'"),
+        (lambda m: m.chat(HELLO, chat_template_kwargs=5), "give a dict"),
+        (lambda m: m.ask(None, "a", temperature=10**400), "give a finite number"),
         (lambda m: m.chat([]), "non-empty list"),
         (lambda m: m.chat([{"role": "usr", "content": "a"}]), "Did you mean 'user'"),
         (lambda m: m.chat([user({"type": "image"})]), "has no source"),
@@ -198,6 +201,11 @@ def test_bad_input_is_refused_before_any_compute(qwen, call, message):
         call(qwen)
     assert stats(qwen).tokens_computed == before
     assert len(answer(qwen).token_ids) == 8
+
+
+def test_the_tokenizer_renders_what_chat_reads(qwen):
+    text = qwen.get_tokenizer().apply_chat_template(HELLO, tokenize=False, add_generation_prompt=True)
+    assert qwen.generate(text, GREEDY)[0].prompt_token_ids == qwen.chat(HELLO, GREEDY)[0].prompt_token_ids
 
 
 def test_a_media_limit_is_kept(qwen_folder):

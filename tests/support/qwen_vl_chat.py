@@ -38,9 +38,11 @@ def build_recorded(folder, vocabulary=None) -> Path:
     return folder
 
 
-def build_qwen_vl(folder) -> Path:
+def build_qwen_vl(folder, *, image_size=448, seq_length=2048) -> Path:
     """The same weights in one file, with a vocabulary of 768, which makes every step far cheaper."""
-    folder = _write_metadata(Path(folder), vocab_size=768, image_start_id=760, seq_length=2048)
+    folder = _write_metadata(
+        Path(folder), vocab_size=768, image_start_id=760, seq_length=seq_length, image_size=image_size
+    )
     weights = {}
     for file in DATA.glob("*.bin"):
         weights |= torch.load(file, weights_only=True)
@@ -50,9 +52,9 @@ def build_qwen_vl(folder) -> Path:
     return folder
 
 
-def _write_metadata(folder, vocab_size, image_start_id, seq_length):
+def _write_metadata(folder, vocab_size, image_start_id, seq_length, image_size=448):
     folder.mkdir(parents=True, exist_ok=True)
-    tower = {"layers": 2, "width": 48, "heads": 3, "mlp_ratio": 4.9231, "patch_size": 14, "image_size": 448}
+    tower = {"layers": 2, "width": 48, "heads": 3, "mlp_ratio": 4.9231, "patch_size": 14}
     config = {
         "model_type": "qwen",
         "num_hidden_layers": 2,
@@ -67,7 +69,7 @@ def _write_metadata(folder, vocab_size, image_start_id, seq_length):
         "seq_length": seq_length,
         "max_position_embeddings": 8192,
         "vocab_size": vocab_size,
-        "visual": tower | {"output_dim": 256, "image_start_id": image_start_id},
+        "visual": tower | {"image_size": image_size, "output_dim": 256, "image_start_id": image_start_id},
     }
     (folder / "config.json").write_text(json.dumps(config))
     words = [*(f" {word}" for word in WORDS), "system", "user", "assistant", "Picture", "\n\n"]

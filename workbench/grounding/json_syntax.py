@@ -18,7 +18,7 @@ _STRING = r""""(?:[^"\\\n]|\\.){0,2000}+"|'(?:[^'\\\n]|\\.){0,2000}+'"""
 _LIST = r"\[(?:[^\[\]{}:]|\[[^\[\]{}:]*+\]?)*+\]?"
 _TOKEN = re.compile(rf"""[{{}}]|["'](?P<key>\w+)["']\s*:\s*(?:(?P<text>{_STRING})|(?P<list>{_LIST}))""")
 _INNER_LIST = re.compile(r"\[([^\[\]]*+)(\]|\Z)")
-_NUMBER = re.compile(r"-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
+_NUMBER = re.compile(r"(?<!\w)-?[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")
 # Qwen2.5-VL can also point in XML: <points x1="745" y1="389" alt="pin">pin</points>.
 _XML_POINTS = re.compile(r"<points?\s([^<>]*+)>([^<]*+)")
 _XML_XY = re.compile(rf'\bx(\d*)="({_NUMBER.pattern})"\s+y\1="({_NUMBER.pattern})"')

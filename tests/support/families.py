@@ -1,0 +1,12 @@
+"""A tiny checkpoint of every family, by model_type."""
+
+from tests.support import checkpoints
+from tests.support.qwen_vl_chat import build_qwen_vl
+
+BUILDERS = {
+    "qwen2_vl": checkpoints.build_qwen2_vl,
+    "qwen2_5_vl": checkpoints.build_qwen2_5_vl,
+    "qwen3_vl": checkpoints.build_qwen3_vl,
+    "qwen": build_qwen_vl,
+    "idefics3": checkpoints.build_idefics3,
+}

@@ -71,6 +71,7 @@ def test_options_override_the_budget_and_low_detail_only_lowers_it():
     assert image_size(2800, 2800, MediaOptions(min_pixels=100 * CELL), small) == (280, 280)
     assert image_size(2800, 2800, MediaOptions(detail="low"), small) == (224, 224)
     assert image_size(2800, 2800, MediaOptions(detail="low"), BUDGET) == (504, 504)
+    assert image_size(2800, 2800, MediaOptions(detail="low", max_pixels=10**7), BUDGET) == (504, 504)
     with pytest.raises(InputError, match="It is an area"):
         image_size(2800, 2800, MediaOptions(max_pixels=512), BUDGET)
     with pytest.raises(InputError, match="Lower min_pixels"):

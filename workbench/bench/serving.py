@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 import numpy as np
 from PIL import Image
 
+from workbench.bench.table import Table
 from workbench.checks import check_int
 from workbench.errors import EngineError, InputError
 from workbench.samples import scenes
@@ -65,6 +66,20 @@ def measure_serving(
             seconds = perf_counter() - began
         rows.append({"clients": count, **_summary(timings, seconds)})
     return rows
+
+
+def as_table(model: str, rows: Sequence[dict[str, Any]]) -> Table:
+    columns = {"clients": "Clients", "requests_per_s": "Requests/s", "output_tokens_per_s": "Output tok/s"}
+    for key, name in ("first_token", "First token"), ("per_token", "Per token"), ("latency", "Latency"):
+        columns |= {f"{key}_p{rank}_ms": f"{name}, p{rank} (ms)" for rank in (50, 95)}
+    cells = [[row[key] for key in columns] for row in rows]
+    first = rows[0]
+    note = (
+        "Streamed over loopback. Each request has its own picture, "
+        f"{first['prompt_tokens'] // first['requests']} "
+        f"prompt tokens and {first['output_tokens'] // first['requests']} output tokens."
+    )
+    return Table(f"{model} over the OpenAI API", list(columns.values()), cells, [note])
 
 
 def _body(side: int, max_tokens: int) -> bytes:

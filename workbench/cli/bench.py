@@ -10,6 +10,7 @@ import json
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from workbench.bench import shapes
 from workbench.bench.table import Table
@@ -17,7 +18,7 @@ from workbench.checks import check_int
 from workbench.cli import flags
 from workbench.errors import InputError
 
-_SUITES = ("generation", "preprocessing", "scaling")
+_SUITES = ("generation", "preprocessing", "scaling", "server")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -71,4 +72,15 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
         shapes.write_random_weights(folder)
     if args.suite == "scaling":
         return scaling.measure(model, settings, args.steps)
+    if args.suite == "server":
+        return _serving(model, settings, args.steps)
     return generation.compare(model, settings, args.against, args.rounds, args.steps)
+
+
+def _serving(model: str, settings: dict[str, Any], steps: int) -> Table:
+    from workbench.bench import serving
+    from workbench.llm import LLM
+    from workbench.server import serve
+
+    with LLM(model, **settings) as llm, serve(llm, keep_results=0) as server:
+        return serving.as_table(model, serving.measure_serving(server.base_url, max_tokens=steps + 1))

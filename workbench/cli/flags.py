@@ -33,10 +33,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "engine", MODEL_FLAGS)
 
 
-def load_llm(args: argparse.Namespace) -> LLM:
+def load_llm(args: argparse.Namespace, *more: Flags) -> LLM:
     from workbench.llm import LLM
 
-    return LLM(*([] if args.model is None else [args.model]), **given(args, MODEL_FLAGS))
+    return LLM(*([] if args.model is None else [args.model]), **given(args, MODEL_FLAGS, *more))
 
 
 def check_output(path: Path, suffixes: tuple[str, ...]) -> Path:

@@ -28,6 +28,10 @@ SERVER_FLAGS: flags.Flags = {
         f"running and queued; more get a 429 (default: {Settings.max_concurrent_requests})",
     ),
 }
+_ENGINE_FLAGS: flags.Flags = {
+    "seed": (int, "seeds the requests that bring none"),
+    "trust_remote_code": (bool, "accepted as in vLLM; no model here needs remote code, and none is run"),
+}
 _LIST_FLAGS = {
     "served_model_name": "the names that requests may give as model (default: MODEL)",
     "allowed_private_media_hosts": "private hosts or networks that media may come from, as in 10.0.0.0/8",
@@ -42,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="X", help=text)
     flags.add_flags(parser, "server", SERVER_FLAGS)
-    flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
+    flags.add_flags(parser, "engine", flags.MODEL_FLAGS | _ENGINE_FLAGS)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -53,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     given = {"api_key": os.environ.get("WORKBENCH_API_KEY"), **flags.given(args, SERVER_FLAGS)}
     given["served_model_name"] = args.served_model_name or args.model
     settings = Settings(**given, allowed_private_media_hosts=args.allowed_private_media_hosts, keep_results=0)
-    with bind(args.host, args.port) as bound, flags.load_llm(args) as llm:
+    with bind(args.host, args.port) as bound, flags.load_llm(args, _ENGINE_FLAGS) as llm:
         _log_requests()
         server = Server(llm._runtime, bound, settings)
         signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -102,4 +102,4 @@ def _checked(name: str, value: Any) -> Any:
         return value
     if name == "do_image_splitting":
         return check_bool(name, value)
-    return check_number(name, value, 0, _LARGEST, above=name == "fps")
+    return check_number(name, value, 1e-6 if name == "fps" else 0, _LARGEST)

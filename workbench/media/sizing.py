@@ -90,6 +90,8 @@ def _own_maximum(options: MediaOptions, budget: Budget) -> int | None:
             f"max_pixels={options.max_pixels} is less than one {budget.factor}x{budget.factor} cell. "
             f"It is an area: for 256 tokens, give 256 * {cell}."
         )
+    if options.max_pixels is not None and options.detail == "low":
+        return max(min(options.max_pixels, _LOW_DETAIL_PIXELS), options.min_pixels or 0)
     return options.max_pixels
 
 

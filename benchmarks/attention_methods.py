@@ -64,15 +64,13 @@ def main() -> None:
 
     print(f"{args.model}, {question!r}, {args.scenes} scenes; right colour in {np.mean(right):.0%}")
     print(calibration)
-    print(
-        "| Method | Hit rate | Share | Standard errors | Hit rate where the colour was right |\n|---|---|---|---|---|"
-    )
+    print("| Method | Hit rate | Share | Standard errors | Hit rate where the colour was right |")
+    print("|---" * 5 + "|")
     for name, rows in scores.items():
         values = np.array(rows, float)
         (hits, share), errors = values.mean(0), values.std(0, ddof=1) / len(values) ** 0.5
-        print(
-            f"| {name} | {hits:.2f} | {share:.2f} | {errors[0]:.2f}, {errors[1]:.2f} | {values[right, 0].mean():.2f} |"
-        )
+        when_right = values[right, 0].mean()
+        print(f"| {name} | {hits:.2f} | {share:.2f} | {errors[0]:.2f}, {errors[1]:.2f} | {when_right:.2f} |")
 
 
 if __name__ == "__main__":

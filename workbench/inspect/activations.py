@@ -13,7 +13,7 @@ from workbench.checks import check_bool, check_names
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.inspect.layout import layout_of, token_map, token_order
-from workbench.inspect.selection import Selection, is_several, select, select_media
+from workbench.inspect.selection import Selection, is_several, plain, select, select_media
 from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
 from workbench.prompt import Visual
 from workbench.runtime.answer import Spelling
@@ -32,8 +32,9 @@ def activations(
     """
     check_names("site", [site], SITES)
     layers = layers_at(run.runtime.family, site, layer)
+    media = select_media(run.prompt, media) if media else 0
     if check_bool("spatial", spatial):
-        if tokens not in (None, "picture"):
+        if plain(tokens) not in (None, "picture"):
             raise InputError(f"spatial=True takes a whole picture, not tokens={tokens!r}: leave one out.")
         rows = _spatial_rows(run, site, select_media(run.prompt, media))
     else:

@@ -25,6 +25,7 @@ from workbench.webui.tab import Tab
 # By component: its value on the way in, its new value or update on the way out.
 Values = dict[Any, Any]
 _FRAME_SECONDS = 0.08
+_MAPPING = "Finding where the model looked"
 
 
 class App:
@@ -70,7 +71,7 @@ class App:
         boxes = [box for column in page.column_boxes for box in column]
         shown = [page.tray, page.notice, page.viewer, page.transcript, page.comparison, page.python]
         typed = [page.prompt, page.system, *page.settings, *boxes, page.count, page.method, page.layers]
-        outputs = [*shown, page.prompt, page.ask, page.stop, page.compare, *page.settings, *boxes]
+        outputs = [*shown, page.prompt, page.ask, page.stop, *page.settings, *boxes]
 
         def on(triggers: list[Any], handler: Callable[..., Any], mode: str = "multiple") -> None:
             options = {"show_progress": "hidden", "api_visibility": "private", "trigger_mode": mode}
@@ -80,7 +81,7 @@ class App:
         on([page.upload.upload], self._attach)
         on([part.select for part in pressed], self._press)
         on([page.ask.click, page.prompt.submit], self._ask, "once")
-        on([page.new_chat.click], lambda values: self._do(values, Tab.new_chat))
+        on([page.new_chat.click], self._new_chat)
         on([page.compare.click], self._compare, "once")
         on([page.method.change, page.layers.submit], self._redraw, "always_last")
         quiet = {"show_progress": "hidden", "api_visibility": "private"}
@@ -88,7 +89,7 @@ class App:
         page.count.change(self._show_columns, page.count, page.columns, **quiet)
         self._blocks.unload(self._leave)
 
-    def _attach(self, values: Values, event: gr.EventData) -> Values:
+    def _attach(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         def attach(tab: Tab) -> None:
             uploads = [(Path(file["path"]).resolve(), file["name"]) for file in event.files]
             if not all(path.is_relative_to(self._folder) for path, _ in uploads):
@@ -97,12 +98,13 @@ class App:
             if event.failed:
                 raise InputError(f"Could not upload {', '.join(event.failed)}: choose a file, and try again.")
 
-        return self._do(values, attach)
+        yield from self._do(values, attach, "Reading the files")
 
-    def _press(self, values: Values, event: gr.EventData) -> Values:
+    def _press(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         """One of the buttons that views.py draws."""
         if event.action == "example":
-            return self._load_example(values, int(event.index))
+            yield self._load_example(values, int(event.index))
+            return
 
         def press(tab: Tab) -> None:
             if event.action == "look":
@@ -115,7 +117,7 @@ class App:
                 else:
                     tab.focus = file
 
-        return self._do(values, press)
+        yield from self._do(values, press, _MAPPING if event.action == "look" else "")
 
     def _load_example(self, values: Values, index: int) -> Values:
         page, example = self._page, self._examples[index]
@@ -145,24 +147,25 @@ class App:
         except Exception as error:
             problem = _explain(error)
         finally:
-            del self._asking[request.session_hash]
+            self._asking.pop(request.session_hash, None)
         lost = cleared and (problem or not draft.text)
         yield self._view(tab, problem) | self._busy(False) | ({page.prompt: text} if lost else {})
 
     def _compare(self, values: Values) -> Iterator[Values]:
         page = self._page
         columns = [[values[box] for box in column] for column in page.column_boxes[: values[page.count]]]
-        yield {page.compare: gr.update(value="Running…", interactive=False)}
-        shown = self._do(values, lambda tab: tab.compare(self._llm, columns))
-        yield shown | {page.compare: gr.update(value="Run side by side", interactive=True)}
+        yield from self._do(values, lambda tab: tab.compare(self._llm, columns), "Running the columns")
 
-    def _redraw(self, values: Values) -> Values:
+    def _new_chat(self, values: Values) -> Iterator[Values]:
+        yield from self._do(values, Tab.new_chat)
+
+    def _redraw(self, values: Values) -> Iterator[Values]:
         def redraw(tab: Tab) -> None:
             options = self._map_options(values)
             if isinstance(tab.focus, Look):
                 tab.focus = Look.at(tab.focus.answer, tab.focus.word, options)
 
-        return self._do(values, redraw)
+        yield from self._do(values, redraw, _MAPPING)
 
     def _show_columns(self, count: int) -> list[Any]:
         return [gr.update(visible=index < count) for index in range(len(self._page.columns))]
@@ -172,16 +175,20 @@ class App:
             tab.stop()
 
     def _map_options(self, values: Values) -> dict[str, Any]:
-        layers = read_field(LAYERS, values[self._page.layers])
-        return {"method": values[self._page.method]} | ({} if layers is None else {"layers": layers})
+        method, layers = values[self._page.method], read_field(LAYERS, values[self._page.layers])
+        options = {"method": None if method == "default" else method, "layers": layers}
+        return {name: value for name, value in options.items() if value is not None}
 
-    def _do(self, values: Values, action: Callable[[Tab], object]) -> Values:
-        tab = values[self._page.tab]
+    def _do(self, values: Values, action: Callable[[Tab], object], doing: str = "") -> Iterator[Values]:
+        """Run an action and draw the page again. `doing` is shown meanwhile."""
+        tab, problem = values[self._page.tab], ""
+        if doing:
+            yield {self._page.notice: views.status(doing)}
         try:
             action(tab)
         except Exception as error:
-            return self._view(tab, _explain(error))
-        return self._view(tab)
+            problem = _explain(error)
+        yield self._view(tab, problem)
 
     def _busy(self, busy: bool) -> Values:
         return {self._page.ask: gr.update(visible=not busy), self._page.stop: gr.update(visible=busy)}

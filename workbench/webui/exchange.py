@@ -131,13 +131,15 @@ class Look:
     options: dict[str, Any]  # keywords of `Result.attention`
     figure: Markup
     image_share: float
+    how: str  # the method, and what the marks mean
 
     @classmethod
     def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> Look:
         if not answer.result.settings["media"]:
             raise InputError("This answer saw no picture, so it has no map: add one and ask again.")
         attention = answer.result.attention(slice(word.start, word.stop), **options)
-        return cls(answer, word, options, html.figure(attention.draw()), attention.image_share)
+        how = repr(attention).rpartition("on pictures; ")[2]
+        return cls(answer, word, options, html.figure(attention.draw()), attention.image_share, how)
 
 
 def _continues(word: Word, piece: str) -> bool:

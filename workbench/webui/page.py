@@ -38,7 +38,7 @@ class Page:
                 self._lay_out_comparison()
         with gr.Row(elem_id="wb-map"):
             self.method = gr.Radio(
-                ["raw", "relative", "heads"], value="raw", label="Attention map", min_width=280
+                ["default", "raw", "relative", "heads"], value="default", label="Attention map", min_width=280
             )
             self.layers = _box(LAYERS)
         self.python = _html("python")
@@ -82,12 +82,12 @@ class Page:
 
 
 def theme() -> gr.themes.Base:
-    # These fonts come with Gradio. Several of its themes name Google's instead.
+    # These fonts come with Gradio. Its semibold Sans lacks most letters, so bold stands in.
     fonts = gr.themes.LocalFont
     return gr.themes.Base(
         primary_hue="blue",
         neutral_hue="slate",
-        font=[fonts("IBM Plex Sans"), "system-ui", "sans-serif"],
+        font=[fonts("IBM Plex Sans", (400, 700)), "system-ui", "sans-serif"],
         font_mono=[fonts("IBM Plex Mono"), "ui-monospace", "monospace"],
     ).set(
         layout_gap="14px",
@@ -111,7 +111,7 @@ def _html(name: str, value: str = "", script: str = "events.js") -> gr.HTML:
 
 def _box(field: Field) -> gr.Textbox:
     return gr.Textbox(
-        field.initial, label=field.label, placeholder=field.when_empty, max_lines=1, min_width=84
+        field.initial, label=field.label, placeholder=field.when_empty, max_lines=1, min_width=76
     )
 
 

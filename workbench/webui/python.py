@@ -36,9 +36,9 @@ def script(runtime: Runtime, tab: Tab) -> str:
         if answer.has_regions and not isinstance(focus, Look):
             lines.append("r.draw()")
     if isinstance(focus, Look):
-        tokens = f"slice({focus.word.start}, {focus.word.stop})"
+        arguments = [f"slice({focus.word.start}, {focus.word.stop})", _keywords(focus.options)]
         lines += [
-            f"a = r.attention({tokens}, {_keywords(focus.options)})",
+            f"a = r.attention({', '.join(filter(None, arguments))})",
             "print(a.image_share)",
             "a.draw()",
         ]
@@ -48,6 +48,7 @@ def script(runtime: Runtime, tab: Tab) -> str:
 def _loading(runtime: Runtime) -> str:
     """The arguments that an answer depends on."""
     facts, checkpoint = runtime.describe(), runtime.family.checkpoint
+    cards = runtime.config.tensor_parallel_size
     arguments = {
         "revision": facts["revision"],
         "device": facts["device"],
@@ -55,9 +56,7 @@ def _loading(runtime: Runtime) -> str:
         "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else None,
         "kernels": "reference" if facts["kernels"] == "reference" else None,
         "max_model_len": runtime.config.max_model_len,
-        "tensor_parallel_size": runtime.config.tensor_parallel_size
-        if runtime.config.tensor_parallel_size > 1
-        else None,
+        "tensor_parallel_size": cards if cards > 1 else None,
         "mm_processor_kwargs": runtime.prompts.defaults.given() or None,
     }
     is_folder = Path(checkpoint.name).expanduser() == checkpoint.folder

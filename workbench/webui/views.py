@@ -28,6 +28,10 @@ def notice(message: str) -> Markup:
     return Markup('<p role="alert">{}</p>').format(" ".join(message.split())) if message else Markup()
 
 
+def status(doing: str) -> Markup:
+    return Markup('<p role="status">{}…</p>').format(doing)
+
+
 def tray(tab: Tab) -> Markup:
     chip = Markup(
         '<div class="chip"><button data-action="show" data-key="{0.key}">{0.thumbnail}'
@@ -56,14 +60,9 @@ def transcript(tab: Tab) -> Markup:
     if (draft := tab.draft) is not None:
         writing = Markup('<p class="answer writing" dir="auto">{}</p>').format(draft.text.lstrip())
         turns.append(turn.format(_asked(draft.question), writing))
-    empty = Markup(
-        '<p class="hint">Ask a question, then click any word of the answer<br>to see where the model looked.</p>'
-    )
-    return (
-        Markup('<div class="scroll"><div class="turns">{}</div></div>').format(_join(turns))
-        if turns
-        else empty
-    )
+    if not turns:
+        return _hint("Ask a question, then click any word of the answer to see where the model looked.")
+    return Markup('<div class="scroll"><div class="turns">{}</div></div>').format(_join(turns))
 
 
 def viewer(tab: Tab) -> Markup:
@@ -75,7 +74,7 @@ def viewer(tab: Tab) -> Markup:
         return frame.format(focus.drawing, _regions(focus))
     if file := focus if isinstance(focus, Attachment) else next(reversed(tab.files), None):
         return frame.format(file.preview, Markup("<p><b>{}</b> {}</p>").format(file.name, _describe(file)))
-    return Markup('<p class="hint">Drop pictures or a video anywhere on the page,<br>or pick an example.</p>')
+    return _hint("Drop pictures or a video anywhere on the page, or pick an example.")
 
 
 def comparison(tab: Tab) -> Markup:
@@ -145,7 +144,8 @@ def _share(look: Look) -> Markup:
     return Markup(
         '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
         "<b>{1:.1%}</b> on the picture</p>"
-    ).format(look.word.text.strip(), look.image_share)
+        '<p class="how">{2}</p>'
+    ).format(look.word.text.strip(), look.image_share, look.how)
 
 
 def _regions(answer: Answer) -> Markup:
@@ -159,11 +159,13 @@ def _rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
     """What took effect, and what came of it."""
     result, rows = answer.result, []
     for item in result.settings["media"]:
-        rows.append(("Seen as", "{}×{}, {}".format(*item["size"], _count(item["tokens"], "token"))))
+        rows += [("Seen as", "{}×{} px".format(*item["size"])), ("", _count(item["tokens"], "token"))]
     sampled = "T {temperature:g}, top p {top_p:g}, seed {seed}".format(**result.settings)
     rows.append(("Sampling", sampled if result.settings["temperature"] else "greedy"))
     rows.append(("Answer", f"{_count(len(result.tokens), 'token')}, {result.timings['total']:.2f} s"))
-    if answer is not first:
+    if answer is first:
+        rows.append(("Against A", "–"))
+    else:
         ours, theirs = result.outputs[0].token_ids, first.result.outputs[0].token_ids
         shared = next(
             (i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs))
@@ -175,6 +177,10 @@ def _rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
 def _notes(answer: Answer) -> list[str]:
     ending = _ENDINGS.get(answer.finish_reason or "")
     return [*([ending] if ending else []), *(f"{name} had no effect" for name in answer.question.unused)]
+
+
+def _hint(text: str) -> Markup:
+    return Markup('<p class="hint">{}</p>').format(text)
 
 
 def _describe(file: Attachment) -> str:

@@ -1,0 +1,102 @@
+"""Starting and stopping, and what the server lets through."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from types import SimpleNamespace
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+
+import workbench as wb
+from workbench.cli import main
+from workbench.webui.tab import Tab
+
+httpx = pytest.importorskip("httpx")
+
+# Any attempt of the process to reach or look up another host is printed and refused.
+WATCHED_COMMAND = """
+import sys
+from workbench.cli import main
+
+def watch(event, args):
+    if event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.connect"):
+        address = args[1] if event == "socket.connect" else args
+        if isinstance(address, tuple) and address[0] != "127.0.0.1":
+            print("OUTSIDE", address, file=sys.stderr)
+            raise OSError("refused by the test")
+
+sys.addaudithook(watch)
+sys.exit(main(["panel", "--model", "shapes", "--device", "cpu", "--port", "0"]))
+"""
+
+
+def get(url, **headers):
+    return httpx.get(url, headers=headers, trust_env=False, timeout=60)
+
+
+def test_the_command_stays_on_loopback_whatever_gradio_is_told(tmp_path):
+    told = {"GRADIO_SHARE": "True", "GRADIO_SERVER_NAME": "0.0.0.0", "GRADIO_ANALYTICS_ENABLED": "True"}
+    environment = os.environ | told | {"TMPDIR": str(tmp_path)}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", WATCHED_COMMAND], env=environment, **pipes) as process:
+        try:
+            [url] = re.findall(r"http://\S+", process.stdout.readline())
+            assert get(url + "config").json()["analytics_enabled"] is False
+            listening = [
+                c.laddr for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"
+            ]
+            assert listening == [("127.0.0.1", urlsplit(url).port)]
+            process.send_signal(signal.SIGTERM)
+            _, errors = process.communicate(timeout=60)
+        finally:
+            process.kill()
+    assert (process.returncode, errors) == (0, "")
+
+
+def test_no_file_is_served_and_close_frees_the_port(shapes, tmp_path, monkeypatch):
+    (secret := tmp_path / "secret.txt").write_text("secret")
+    monkeypatch.setenv("GRADIO_ALLOWED_PATHS", str(tmp_path))
+    with wb.panel(shapes) as panel:
+        port = urlsplit(panel.url).port
+        assert "default-src 'self'" in get(panel.url).headers["content-security-policy"]
+        assert get(f"{panel.url}gradio_api/file={secret}").status_code == 403
+        assert get(panel.url, host="elsewhere.invalid").status_code == 403
+        assert get(panel.url + "config", origin="http://localhost:1").status_code == 403
+        with pytest.raises(wb.InputError, match=f"Cannot listen on port {port}"):
+            wb.panel(shapes, port=port)
+
+        # The page names an upload by its path, which must not open up other paths.
+        values = {panel._app._page.tab: (tab := Tab())}
+        event = SimpleNamespace(files=[{"path": str(wb.samples.photo("ocr")), "name": "a"}], failed=[])
+        *_, shown = panel._app._attach(values, event)
+        assert "only files that were uploaded" in shown[panel._app._page.notice] and not tab.files
+    panel.close()
+    socket.create_server(("127.0.0.1", port)).close()
+    assert shapes.ask(None, "Hello", max_tokens=1).tokens
+
+
+def test_it_embeds_in_a_notebook(shapes, monkeypatch):
+    shown = []
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(kernel=None))
+    monkeypatch.setattr("IPython.display.display", shown.append)
+    with wb.panel(shapes, height=500) as panel:
+        [frame] = shown
+        assert re.search(f'<iframe[^>]* src="{panel.url}"[^>]* height="500"', frame._repr_html_())
+
+
+def test_refusals(monkeypatch, capsys):
+    with pytest.raises(wb.InputError, match="takes an LLM, not a str"):
+        wb.panel("shapes")
+    with wb.LLM("shapes", device="cpu") as closed:
+        pass
+    with pytest.raises(wb.InputError, match="has been closed"):
+        wb.panel(closed)
+    monkeypatch.setitem(sys.modules, "gradio", None)
+    assert main(["panel"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert "needs gradio" in line and "[lab]" in line

@@ -1,0 +1,150 @@
+"""What a tab does, and the Python that repeats it, without a browser."""
+
+import pytest
+
+import workbench as wb
+from tests.support.agreement import stats
+from workbench.webui import views
+from workbench.webui.examples import examples_for
+from workbench.webui.python import script
+from workbench.webui.settings import FIELDS, LAYERS, read_field
+from workbench.webui.tab import Tab
+
+
+def boxes(**texts):
+    return [texts.get(field.name, field.initial) for field in FIELDS]
+
+
+def ask(tab, llm, text, system="", **texts):
+    for _ in tab.ask(llm, text, system, boxes(**texts)):
+        pass
+    return tab.chat[-1]
+
+
+def run_script(llm, tab):
+    names = {}
+    exec(script(llm._runtime, tab), names)
+    return names
+
+
+@pytest.fixture
+def tab():
+    tab = Tab()
+    tab.attach([(wb.samples.photo("chelsea"), "cat.png")])
+    return tab
+
+
+def test_later_turns_carry_the_conversation_and_only_new_files(qwen, tab):
+    settings = {"max_tokens": "5", "max_pixels": "112x112"}
+    first = ask(tab, qwen, "One?", "Be brief.", **settings)
+    tab.attach([(wb.samples.photo("rocket"), "rocket.jpg")])
+    second = ask(tab, qwen, "Two?", "Be brief.", **settings)
+
+    def user(photo, text):
+        return {"role": "user", "content": [{"type": "image", "image": wb.samples.photo(photo)}, text]}
+
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        user("chelsea", "One?"),
+        {"role": "assistant", "content": first.result.text.strip()},
+        user("rocket", "Two?"),
+    ]
+    params = wb.SamplingParams(temperature=0, max_tokens=5)
+    [expected] = qwen.chat(messages, params, mm_processor_kwargs={"max_pixels": 112 * 112})
+    assert second.result.prompt_token_ids == expected.prompt_token_ids
+    assert second.result.text == expected.text
+
+
+def test_the_script_repeats_a_drawn_seed_and_the_models_defaults(qwen_folder, tab):
+    with wb.LLM(qwen_folder, device="cpu", mm_processor_kwargs={"max_pixels": 84 * 84}) as llm:
+        answer = ask(tab, llm, "Line one\n'two' \"three\" \\", temperature="1.5", max_tokens="12")
+        again = run_script(llm, tab)["r"]
+    assert again.prompt_token_ids == answer.result.prompt_token_ids
+    assert again.outputs[0].token_ids == answer.result.outputs[0].token_ids
+
+
+def test_the_script_repeats_a_stopped_answer(qwen):
+    tab = Tab()
+    for draft in tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens="")):
+        if draft.text:
+            tab.stop()
+    [answer] = tab.chat
+    assert answer.finish_reason == "abort"
+    assert run_script(qwen, tab)["r"].outputs[0].token_ids == answer.result.outputs[0].token_ids
+
+
+@pytest.mark.parametrize("leave", [Tab.stop, Tab.new_chat])
+def test_stopping_while_the_files_are_read(qwen, leave):
+    tab = Tab()
+    steps = tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens=""))
+    draft = next(steps)
+    leave(tab)
+    list(steps)
+    assert draft.stream.result.outputs[0].finish_reason == "abort"
+    assert tab.draft is None and stats(qwen).running == 0
+
+
+def test_a_comparison_is_one_batch(qwen, tab, monkeypatch):
+    batches, chat = [], qwen.chat
+    monkeypatch.setattr(qwen, "chat", lambda *args, **more: batches.append(args[0]) or chat(*args, **more))
+    small = {"max_tokens": "6", "max_pixels": "56x56"}
+    tab.compare(qwen, [["What?", *boxes(**small)], ["", *boxes(**small, temperature="2", fps="3")]])
+    assert [len(batch) for batch in batches] == [2]
+    again = run_script(qwen, tab)["results"]
+    assert [r.outputs[0].token_ids for r in again] == [a.result.outputs[0].token_ids for a in tab.compared]
+    assert views.comparison(tab).count("fps had no effect") == 1
+
+
+def test_words_cover_the_answer(qwen):
+    answer = ask(Tab(), qwen, "Noise.", temperature="3", seed="1", max_tokens="120")
+    assert "".join(word.text for word in answer.words) == answer.result.text
+    for word in answer.words:
+        assert word.text == "".join(answer.result.tokens[word.start : word.stop])
+    assert any(word.stop - word.start > 1 for word in answer.words)
+
+
+def test_the_shapes_model_gets_its_examples_right(shapes, tmp_path):
+    answers = []
+    for example in examples_for(shapes._runtime.family, tmp_path):
+        answers.append(ask(Tab([example.file]), shapes, example.prompt, max_pixels=example.budget).result)
+    found, colour, way = answers
+    assert wb.iou(found.boxes[0].xyxy, [720 * side for side in (0.56, 0.12, 0.86, 0.42)]) > 0.8
+    assert (colour.text, way.text) == ("green", "right")
+
+
+def test_examples_of_a_tiled_model_differ_in_tiles(idefics_folder, tmp_path):
+    with wb.LLM(idefics_folder, device="cpu") as llm:
+        examples = examples_for(llm._runtime.family, tmp_path)
+    assert {example.file.path.parent for example in examples} == {wb.samples.photo("ocr").parent}
+    assert examples[0].budgets[:2] == ("512x512", "1024x1024")
+
+
+@pytest.mark.parametrize(
+    ("text", "texts", "message"),
+    [
+        (" ", {}, "The prompt is empty"),
+        ("Hi", {"max_pixels": "big"}, "Pixel budget is 'big'"),
+        ("Hi", {"max_pixels": "0"}, "max_pixels=0"),
+        ("Hi", {"temperature": "nan"}, "temperature=nan"),
+        ("Hi", {"max_tokens": "1.5"}, "Max tokens is '1.5'"),
+    ],
+)
+def test_bad_input_leaves_the_tab_usable(qwen, tab, text, texts, message):
+    with pytest.raises(wb.InputError, match=message):
+        ask(tab, qwen, text, **texts)
+    assert (tab.chat, tab.draft) == ([], None)
+    assert ask(tab, qwen, "Hi", max_tokens="1", max_pixels="56x56").question.files == tuple(tab.files)
+
+
+def test_one_bad_file_does_not_keep_the_others_out(tmp_path):
+    (tmp_path / "empty.png").touch()
+    still = wb.samples.write_clip(tmp_path / "still.mp4", [wb.load_image(wb.samples.photo("ocr"))], fps=1)
+    tab = Tab()
+    with pytest.raises(wb.InputError, match=r"^mine\.png"):
+        tab.attach([(tmp_path / "empty.png", "mine.png"), (still, "still.mp4")])
+    assert [(file.name, file.kind) for file in tab.files] == [("still.mp4", "video")]
+
+
+def test_layers():
+    assert read_field(LAYERS, "3, 20-22, -1") == [3, 20, 21, 22, -1]
+    assert read_field(LAYERS, " ") is None

@@ -126,6 +126,13 @@ def test_patch_follows_a_region_that_stands_elsewhere_in_the_donors_prompt(qwen,
     torch.testing.assert_close(ours, theirs)
 
 
+def test_patching_the_answer_stops_where_the_donors_ends(qwen, base):
+    donor = qwen.ask(noise(1), "A longer question than the other.", **SETTINGS | {"max_tokens": 2})
+    edited = base.but(wb.patch(donor, "embed", where="answer"))
+    ours, theirs = (result.activations("embed", tokens="answer") for result in (edited, donor))
+    assert len(ours) == 4 and torch.equal(ours[:2], theirs)
+
+
 def test_steer_and_hook_chain_in_order(base, expected, layers):
     vector = torch.randn(layers[0].hidden_size, generator=torch.Generator().manual_seed(0))
     edited = base.but(wb.steer("resid_post", vector, layer=0, scale=0.5))
@@ -235,6 +242,7 @@ def test_but_takes_another_prompt_or_other_media(qwen, base):
         (lambda r: r.but(wb.ablate(99)), "heads=99"),
         (lambda r: wb.patch("text", "embed"), "give a Result"),
         (lambda r: r.but(wb.patch(r.but(max_pixels=3136), "embed", where="picture")), "the donor has"),
+        (lambda r: r.but(wb.patch(r, "embed", tokens=[900, 3])), "no token 900"),
         (lambda r: r.but(wb.steer("embed", torch.ones(3))), r"The vector is \[3\]"),
         (lambda r: wb.hook("pattern", abs), "wb.knockout"),
         (lambda r: wb.hook("embed", lambda x, hook: x), "parameter of a hook 'hook'"),
@@ -278,4 +286,4 @@ def test_on_smolvlm_the_circle_carries_its_colour(smolvlm):
     occluded = red.but(wb.occlude(circle))
     assert red.text.strip() == occluded.control.text.strip() == "Red"
     assert occluded.text.strip() != "Red"
-    assert red.but(wb.patch(green, "resid_post", layer=8, where="picture")).text.strip() == "Green"
+    assert red.but(wb.patch(green, "resid_post", layer=8, where=circle)).text.strip() == "Green"

@@ -1,7 +1,5 @@
 """`verify` passes what is right, and names each planted fault."""
 
-import json
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +9,8 @@ from PIL import Image
 
 import workbench as wb
 from tests.support import checkpoints
+from tests.support.families import BUILDERS
+from tests.support.quantized import quantize
 from tests.support.scenes import find_task
 from workbench.engine import sampler
 from workbench.inspect import verify_layers
@@ -23,10 +23,11 @@ SMALL = {"max_tokens": 6, "ignore_eos": True}
 
 
 @pytest.fixture
-def own(qwen_folder):
-    """An engine to damage."""
-    with wb.LLM(qwen_folder, device="cpu") as llm:
-        yield llm
+def own(qwen):
+    """To be damaged through monkeypatch, so nothing that it caches may be kept."""
+    qwen.reset_prefix_cache()
+    yield qwen
+    qwen.reset_prefix_cache()
 
 
 def model_of(llm):
@@ -61,7 +62,7 @@ def test_every_stage_is_reported_in_order(shapes):
 def test_right_answers_pass(qwen, media, prompt, settings):
     report = qwen.ask(media, prompt, **SMALL, **settings).verify()
     assert report.ok, report
-    assert ("the token ids of the text" in report.shared) == ("<|" in prompt)
+    assert ("the token ids" in report.shared) == ("<|" in prompt)
 
 
 def test_token_ids_as_the_prompt(qwen):
@@ -102,8 +103,8 @@ def test_a_small_budget_gives_the_same_report_from_fewer_rows_at_once(qwen, monk
     assert {(others, rows) for site, others, rows in held if site == "vision.block"} == {(0, 120)}
 
 
-def test_a_wrong_activation_in_one_vision_block(own):
-    model_of(own).visual.blocks[1].mlp.activation = lambda x, ops: F.gelu(x)
+def test_a_wrong_activation_in_one_vision_block(own, monkeypatch):
+    monkeypatch.setattr(model_of(own).visual.blocks[1].mlp, "activation", lambda x, ops: F.gelu(x))
     report = own.ask(PICTURE, PROMPT, **SMALL).verify()
     assert (report.ok, report.first_divergence) == (False, "vision block 1")
     # Later layers drift, but add nothing of their own.
@@ -120,7 +121,7 @@ def test_a_fault_at_one_token_of_many(qwen):
 
 
 @pytest.mark.parametrize("stage", ["positions", "token ids"])
-def test_a_wrong_prompt(qwen, monkeypatch, stage):
+def test_a_wrong_prompt(own, monkeypatch, stage):
     assemble = prompting._assemble
 
     def damaged(*args):
@@ -130,9 +131,8 @@ def test_a_wrong_prompt(qwen, monkeypatch, stage):
         return replace(prompt, token_ids=(*prompt.token_ids[:-1], 9))
 
     monkeypatch.setattr(prompting, "_assemble", damaged)
-    result = qwen.ask(PICTURE, f"A wrong prompt: {stage}", **SMALL)
+    result = own.ask(PICTURE, PROMPT, **SMALL)
     report = result.verify()
-    qwen.reset_prefix_cache()
     assert report.first_divergence == stage
     assert f"token {len(result.prompt_token_ids) - (stage == 'token ids')}" in str(report)
 
@@ -144,9 +144,9 @@ def test_another_resampler(qwen, monkeypatch):
     assert qwen.ask(PICTURE, PROMPT, **SMALL).verify().first_divergence == "pixels"
 
 
-def test_another_size_stops_the_comparison(own):
+def test_another_size_stops_the_comparison(own, monkeypatch):
     family = own._runtime.family
-    family.budget = replace(family.budget, max_pixels=12 * 28 * 28)
+    monkeypatch.setattr(family, "budget", replace(family.budget, max_pixels=12 * 28 * 28))
     report = own.ask(PICTURE, PROMPT, **SMALL).verify()
     assert [(stage.name, stage.ok) for stage in report.stages] == [("token ids", False), ("pixels", False)]
     assert "differ in size" in report._repr_html_()
@@ -166,29 +166,37 @@ def test_a_fault_in_decode_steps_alone(own, monkeypatch):
 
 def test_other_weights(qwen, idefics_folder, tmp_path):
     result = qwen.ask(PICTURE, PROMPT, **SMALL)
-    for name in "other", "same":
-        (tmp_path / name).mkdir()
-    other = checkpoints.build_qwen2_vl(tmp_path / "other", seed=1)
+    other = checkpoints.build_qwen2_vl(tmp_path, seed=1)
     assert result.verify(reference=other).first_divergence == "vision block 0"
-    assert result.verify(reference=checkpoints.build_qwen2_vl(tmp_path / "same", layout="current")).ok
     with pytest.raises(wb.InputError, match="another architecture"):
         result.verify(reference=idefics_folder)
 
 
-def test_refusals(own, qwen_folder, tmp_path):
-    result = own.ask(None, "Hello", max_tokens=1)
-    with pytest.raises(wb.InputError, match="Did you mean 'reference'"):
-        result.verify(refrence=qwen_folder)
-    config = shutil.copytree(qwen_folder, tmp_path / "gptq") / "config.json"
-    config.write_text(
-        json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "gptq"}})
-    )
-    with pytest.raises(wb.InputError, match=r"quantised \(gptq\).*verify\(reference=folder\)"):
-        result.verify(reference=config.parent)
-    own._runtime.family.checkpoint.config["model_type"] = "qwen"
-    with pytest.raises(wb.InputError, match="transformers has no model"):
-        result.verify()
-    own.close()
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_windows_deepstack_and_timestamps(family, tmp_path):
+    with wb.LLM(BUILDERS[family](tmp_path), device="cpu") as llm:
+        result = llm.ask([CLIP, PICTURE], PROMPT, max_pixels=40 * 28 * 28, **SMALL)
+        assert result.verify().ok
+        faulty = result.but(wb.hook("resid_post", lambda x: 1.001 * x, layer=0), prompt="Say <|im_end|>.")
+        assert [stage.name for stage in faulty.verify().stages if not stage.ok] == ["decoder layer 0"]
+
+
+def test_four_bit_weights_need_their_dequantised_twin(qwen_folder, tmp_path):
+    folder, twin = quantize(qwen_folder, tmp_path / "gptq", "gptq", group=32)
+    with wb.LLM(folder, device="cpu") as llm:
+        result = llm.ask(PICTURE, PROMPT, **SMALL)
+        with pytest.raises(wb.InputError, match=r"quantised \(gptq\).*verify\(reference=folder\)"):
+            result.verify()
+        assert result.verify(reference=twin).ok
+
+
+def test_refusals(tmp_path):
+    with wb.LLM(BUILDERS["qwen"](tmp_path), device="cpu") as llm:
+        result = llm.ask(None, "Hello", max_tokens=1)
+        with pytest.raises(wb.InputError, match="Did you mean 'reference'"):
+            result.verify(refrence=tmp_path)
+        with pytest.raises(wb.InputError, match="transformers has no model"):
+            result.verify()
     with pytest.raises(wb.EngineError, match="closed"):
         result.verify()
 

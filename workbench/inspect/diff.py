@@ -229,6 +229,7 @@ def _described(run: Run) -> dict[str, Any]:
         media = media | {"pixels": f"sha256 {span.visual.digest.hex()[:12]}"}
         found |= {f"media[{index}].{name}" if index else name: value for name, value in media.items()}
     query = run.query
+    found["max_tokens"] = query.params.max_tokens  # the default follows the prompt's length
     if isinstance(query.body, Chat):
         turns = [(turn.role, "".join(part.text for part in turn.parts)) for turn in query.body.turns]
         found["other turns"] = [turn for turn in turns if turn != ("user", query.question)]

@@ -35,7 +35,8 @@ def memory_budget() -> int:
 def rounding_unit(run: Run) -> float:
     """The relative error of one operation: a unit in the last place, plus a float32 sum's random walk."""
     family = run.runtime.family
-    terms = max(family.spec.mlp_width, family.tower_spec.mlp_width)
+    patches = (family.tower_spec.patches_per_step(span.visual) for span in run.prompt.spans)
+    terms = max(family.spec.mlp_width, family.tower_spec.mlp_width, len(run.prompt), *patches)
     return torch.finfo(run.runtime.precision.compute).eps + torch.finfo(torch.float32).eps * math.sqrt(terms)
 
 

@@ -159,9 +159,13 @@ def patch(
             _all_rows(place, source.runtime, source.prompt, site),
         )
         written = len(source.prompt) + len(source.answer_ids)
-        if not in_tower(site) and theirs.max() >= written:  # an open end stops where the donor's answer does
-            theirs = theirs[theirs < written]
-            mine = mine[: len(theirs)]
+        if not in_tower(site) and theirs.max() >= written:
+            if place.name is None and not isinstance(place.tokens, slice):
+                raise InputError(
+                    f"The donor has {written} tokens, so no token {theirs.max()}: choose others."
+                )
+            # An open end stops where the donor's answer does.
+            mine, theirs = mine[: (theirs < written).sum()], theirs[theirs < written]
         shapes = [
             [len(rows), *row_shape(r.family, site, 0)]
             for rows, r in ((theirs, source.runtime), (mine, runtime))

@@ -46,7 +46,7 @@ class Place:
         if isinstance(tokens, str | Box):
             where, tokens = tokens, None
         if isinstance(where, Integral | slice | range):
-            where, tokens = None, where  # type: ignore[assignment]
+            where, tokens = None, where
         if isinstance(where, str):
             place = replace(place, name=None if where == "all" else where)
         elif where is not None:

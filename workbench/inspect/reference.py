@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +31,8 @@ class Inputs:
     prompt_ids: list[int]
     ids: Tensor  # int64 [prompt + answer]
     kinds: Tensor  # the same shape: 0 for text, 1 for a picture's token, 2 for a video's
-    positions: Tensor  # int64 [3, prompt + answer]
     visuals: list[Seen]
+    grids: dict[str, Tensor]  # what multi-axis positions are made from
     shared: list[str]  # what the reference had to take from us
 
 
@@ -99,38 +98,46 @@ class Reference:
 
     def read(self, run: Run) -> Inputs:
         """One call of the processor for each picture, since each may have limits of its own."""
-        spans, shared = run.prompt.spans, []
+        visuals, family = [span.visual for span in run.prompt.spans], run.runtime.family
         every = [run.runtime.prompts.defaults, run.query.options, *(item.options for item in run.query.media)]
         resized = any(options.given() for options in every)
-        pieces = self._own_pieces(run)
-        if pieces is None:
-            pieces = _our_pieces(run)
-            shared.append("the token ids of the text")
-
-        ids: list[int] = []
-        kinds: list[int] = []
-        batches = []
-        for (before, text), span in zip(pieces, spans):
-            batches.append(batch := self.adapter.process(self.processor, text, span.visual, resized))
-            new = batch["input_ids"][0].tolist()
-            pads = {self.config.image_token_id: 1, getattr(self.config, "video_token_id", None): 2}
-            ids += before + new
-            kinds += [0] * len(before) + [pads.get(token, 0) for token in new]
-            if span.visual.kind == "video":
+        pieces = self._pieces(run)
+        texts = pieces or [family.placeholders[visual.kind] for visual in visuals]
+        batches = [self.adapter.process(self.processor, *pair, resized) for pair in zip(texts, visuals)]
+        shared = [] if pieces else ["the token ids"]
+        for visual in visuals:
+            if visual.kind == "video":
                 shared.append("the sampled and resized frames of video, with their times")
             else:
-                shared.append("the decoded upright picture" + ", and its size settings" * resized)
-                shared += ["the size of a very thin picture"] * self.adapter.is_thin(span.visual)
-        before, text = pieces[-1]
-        ids += before + self.processor.tokenizer.encode(text, add_special_tokens=False)
+                shared += ["the decoded upright picture", *["its size settings"] * resized]
+                shared += ["the size of a very thin picture"] * self.adapter.is_thin(visual)
 
-        all_ids = torch.tensor(ids + run.answer_ids)
-        all_kinds = torch.tensor(kinds + [0] * (len(all_ids) - len(kinds)))
-        visuals = [self.adapter.seen(batch, self.config) for batch in batches]
-        positions = self._positions(all_ids, all_kinds, batches)
-        return Inputs(ids, all_ids, all_kinds, positions, visuals, list(dict.fromkeys(shared)))
+        ids = list(run.prompt.token_ids)
+        if pieces:
+            ids = [token for batch in batches for token in batch["input_ids"][0].tolist()]
+            ids += self.processor.tokenizer.encode(pieces[-1], add_special_tokens=False)
+        pads = {self.config.image_token_id: 1, getattr(self.config, "video_token_id", None): 2}
+        kinds = [pads.get(token, 0) if visuals else 0 for token in ids] + [0] * len(run.answer_ids)
+        found = {name: [torch.as_tensor(b[name]) for b in batches if name in b] for name in _POSITION_INPUTS}
+        return Inputs(
+            ids,
+            torch.tensor(ids + run.answer_ids),
+            torch.tensor(kinds),
+            [self.adapter.seen(batch, self.config) for batch in batches],
+            {name: torch.cat(parts) for name, parts in found.items() if parts},
+            list(dict.fromkeys(shared)),
+        )
 
-    def _own_pieces(self, run: Run) -> list[tuple[list[int], str]] | None:
+    def positions(self, inputs: Inputs) -> Tensor:
+        """int64 [3, prompt + answer]."""
+        if not inputs.grids:
+            return torch.arange(len(inputs.ids)).expand(3, -1)
+        found, _ = self.model.get_rope_index(
+            inputs.ids[None], mm_token_type_ids=inputs.kinds[None], **inputs.grids
+        )
+        return found[:, 0]
+
+    def _pieces(self, run: Run) -> list[str] | None:
         """The prompt as transformers renders it, cut after each placeholder. None if it cannot say it."""
         body = run.query.body
         if isinstance(body, Chat):
@@ -155,15 +162,7 @@ class Reference:
         cuts = [0, *(match.end() for match in re.finditer(self.adapter.marker, body)), len(body)]
         if len(cuts) - 2 != len(run.prompt.spans):
             return None
-        return [([], body[start:stop]) for start, stop in pairwise(cuts)]
-
-    def _positions(self, ids: Tensor, kinds: Tensor, batches: list[Any]) -> Tensor:
-        if not (self.adapter.multi_axis and batches):
-            return torch.arange(len(ids)).expand(3, -1)
-        found = {name: [torch.as_tensor(b[name]) for b in batches if name in b] for name in _POSITION_INPUTS}
-        grids = {name: torch.cat(parts) for name, parts in found.items() if parts}
-        positions, _ = self.model.get_rope_index(ids[None], mm_token_type_ids=kinds[None], **grids)
-        return positions[:, 0]
+        return [body[start:stop] for start, stop in pairwise(cuts)]
 
 
 @contextmanager
@@ -176,17 +175,6 @@ def widened(block: nn.Module) -> Iterator[None]:
     finally:
         for parameter, data in stored:
             parameter.data = data
-
-
-def _our_pieces(run: Run) -> list[tuple[list[int], str]]:
-    """Our ids before each visual, then its placeholder for the processor to expand."""
-    family, ids, cursor, pieces = run.runtime.family, list(run.prompt.token_ids), 0, []
-    for span in run.prompt.spans:
-        expansion = family.expand(span.visual)
-        start = span.start - int(expansion.feature_offsets[0])
-        pieces.append((ids[cursor:start], family.placeholders[span.visual.kind]))
-        cursor = start + len(expansion.token_ids)
-    return [*pieces, (ids[cursor:], "")]
 
 
 def _check(run: Run, reference: Checkpoint) -> None:

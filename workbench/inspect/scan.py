@@ -17,6 +17,7 @@ from workbench.grounding.regions import bounds
 from workbench.inspect.edits import Intervention
 from workbench.inspect.layout import backdrops, cell_boxes
 from workbench.inspect.rerun import prepare
+from workbench.inspect.score import _encode
 from workbench.inspect.selection import is_several, select, select_media
 from workbench.prompt import Visual
 from workbench.runtime.answer import Spelling
@@ -136,9 +137,6 @@ def _listed(name: str, given: Any) -> list[Any]:
 
 
 def _answer_ids(run: Run, answer: str) -> list[int]:
-    """With a leading space if the model opens its own answer with one."""
     if not isinstance(answer, str) or not answer:
         raise InputError(f"answer={answer!r}: give some text, or leave it out to score the run's own.")
-    tokenizer = run.runtime.tokenizer
-    spaced = tokenizer.decode(run.answer_ids[:1]).startswith(" ") and not answer[0].isspace()
-    return tokenizer.encode(" " * spaced + answer)
+    return _encode(run, answer)

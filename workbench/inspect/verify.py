@@ -52,7 +52,7 @@ def _verify(run: Run, reference: Reference, budget: int) -> Verification:
         judge = Judge(unit)
         ours, theirs = run_decoder(run, reference, inputs, judge, budget)
         answer = check_answer(run, reference, ours, theirs, judge, budget)
-        stages += [_positions(run, inputs), *judge.stages.values(), *answer]
+        stages += [_positions(run, reference.positions(inputs).numpy()), *judge.stages.values(), *answer]
     return Verification(
         tuple(stages),
         f"transformers {reference.version} (float32, CPU)",
@@ -92,8 +92,8 @@ def _pixels(run: Run, reference: Reference, inputs: Inputs) -> Stage:
     return Stage("pixels", worst, _HALF_A_LEVEL, detail=where if worst > _HALF_A_LEVEL else "")
 
 
-def _positions(run: Run, inputs: Inputs) -> Stage:
-    ours, theirs = run.prompt.positions_of(0, len(inputs.ids)), inputs.positions.numpy()
+def _positions(run: Run, theirs: np.ndarray) -> Stage:
+    ours = run.prompt.positions_of(0, theirs.shape[1])
     wrong = np.flatnonzero((ours != theirs).any(0))
     if not len(wrong):
         return Stage("positions", 0, 0)

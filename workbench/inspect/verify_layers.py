@@ -136,11 +136,12 @@ def run_decoder(
         latest = x.index_put((visual,), our_levels[layer + 1], accumulate=True) if deep else x
         return latest
 
+    positions = reference.positions(inputs)
     extras = {"visual_pos_masks": visual[None], "deepstack_visual_embeds": list(their_levels[1:])}
     with _beside(decoder.layers, "resid_post", reader.read, carry, judge, latest):
         output = decoder(
             inputs_embeds=embeddings[None],
-            position_ids=inputs.positions[:, None] if reference.adapter.multi_axis else inputs.positions[:1],
+            position_ids=positions[:, None] if reference.adapter.multi_axis else positions[:1],
             use_cache=False,
             **(extras if spec.deepstack else {}),
         )

@@ -32,14 +32,15 @@ def draw_errors(
         capped = np.minimum(values, 10 ** (high + 0.4))
         axes.plot(places, capped, "o-", color=color, label=label, ms=3, lw=1.2, zorder=order, clip_on=False)
     if len(limits):
-        axes.step(places, limits, where="mid", color=_RED, ls="--", lw=1, label="limit")
+        axes.step(places, limits, where="mid", color=_RED, ls="--", lw=1, label="limit on what is added")
     if marked in names:
         axes.axvspan(names.index(marked) - 0.5, names.index(marked) + 0.5, color=_RED, alpha=0.15, lw=0)
     axes.set(
         ylim=(0, 10 ** (high + 0.5)), xlim=(-0.7, len(names) - 0.3), ylabel="relative error, worst token"
     )
 
-    every_nth, ticks, start = max(1, round(len(names) / 16)), {}, 0
+    ticks: dict[int, str] = {}
+    every_nth, start = max(1, round(len(names) / 16)), 0
     for stem, group in groupby(names, key=lambda name: name.rstrip("0123456789")):
         members = list(group)
         if stem != members[0]:

@@ -1,0 +1,192 @@
+"""The attention explorer. Python sends the maps of a page of tokens, and explorer.js draws them on hover."""
+
+from __future__ import annotations
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import anywidget
+import numpy as np
+import traitlets
+from markupsafe import Markup
+from torch import Tensor
+
+from workbench.checks import check_int
+from workbench.errors import EngineError, InputError
+from workbench.inspect.answer_maps import AnswerMaps, answer_maps
+from workbench.inspect.confidence import confidence
+from workbench.inspect.edits import run_of
+from workbench.inspect.layout import backdrops
+from workbench.inspect.overlay import shrunk, step_names
+from workbench.inspect.selection import Selection, select
+from workbench.notebook.still import Still
+from workbench.result import Result
+from workbench.runtime.answer import Spelling
+from workbench.viz import heat, html
+from workbench.viz.canvas import rgb_copy
+
+PAGE_TOKENS = 128
+HELD_BYTES = 128 * 2**20  # a page's maps, for every layer and head
+SENT_BYTES = 2 * 2**20  # a page's maps for one choice of them, at a byte a cell
+_PICTURE_SIDE = 900
+_SHEET_SIDE = 2000  # a video's frames together have no more pixels than a square this wide
+
+
+class Explorer(Still, anywidget.AnyWidget):
+    """`token`, `layer`, `head`, `media` and `frame` follow the controls, and can be set. None is all."""
+
+    _esm = Path(__file__).with_name("explorer.js").read_text(encoding="utf-8")
+    _css = Path(__file__).with_name("explorer.css").read_text(encoding="utf-8")
+
+    token = traitlets.Int(0).tag(sync=True)
+    layer = traitlets.Int(None, allow_none=True).tag(sync=True)
+    head = traitlets.Int(None, allow_none=True).tag(sync=True)
+    media = traitlets.Int(0).tag(sync=True)
+    frame = traitlets.Int(0).tag(sync=True)
+    _page = traitlets.Int(0).tag(sync=True)
+    _answer = traitlets.Dict().tag(sync=True)
+    _picture = traitlets.Dict().tag(sync=True)
+    _maps = traitlets.Dict().tag(sync=True)
+
+    def __init__(self, result: Result, token: str | int | None, tokens: Selection) -> None:
+        self._result, self._run = result, run_of(result, "What explore() was given")
+        run, spec = self._run, self._run.runtime.family.spec
+        if not run.prompt.spans:
+            raise InputError("The prompt has no picture, so there is no map: use result.confidence().")
+        if not run.answer_ids:
+            raise InputError("The answer has no tokens, so there is no map: let it run for longer.")
+        self._tokens = sorted(set(select("tokens", tokens, len(run.answer_ids))))
+        self._choices = confidence(run).tokens
+        self._held: tuple[tuple[int, int], AnswerMaps] | None = None
+        start = self._start(token)
+        page = self._page_of(start)
+        answer = {
+            "model": run.runtime.family.checkpoint.name,
+            "prompt": run.query.question,
+            "tokens": [vars(self._choices[index]) for index in self._tokens],
+            "pageTokens": PAGE_TOKENS,
+            "layers": spec.layers,
+            "heads": spec.heads,
+            "media": [f"{span.visual.kind} {index}" for index, span in enumerate(run.prompt.spans)],
+            "ramp": heat._COLORS.round().astype(np.uint8).tobytes(),
+        }
+        maps, picture = self._pack(0, page, None, None), self._backdrop(0)
+        super().__init__(token=start, _page=page, _answer=answer, _picture=picture, _maps=maps)
+        self.observe(self._refresh, ["layer", "head", "media", "_page"])
+        self.observe(self._turn_page, "token")
+
+    def __repr__(self) -> str:
+        return f"Explorer({self._result.text!r})"
+
+    def close(self) -> None:
+        self._held = None
+        super().close()
+
+    @traitlets.validate("layer", "head", "media", "frame", "token", "_page")
+    def _check(self, proposal: Any) -> int | None:
+        name, value, run = proposal["trait"].name, proposal["value"], self._run
+        if name == "token":
+            return self._start(value)
+        counts = {
+            "layer": run.runtime.family.spec.layers,
+            "head": run.runtime.family.spec.heads,
+            "media": len(run.prompt.spans),
+            "frame": run.prompt.spans[self.media].visual.views[0].frames,
+            "_page": math.ceil(len(self._tokens) / PAGE_TOKENS),
+        }
+        count = counts[name]
+        return None if value is None else check_int(name, value, -count, count - 1) % count
+
+    def _start(self, token: str | int | None) -> int:
+        """By default the first token that is a word or a number, rather than markup."""
+        if token is None:
+            plain = (index for index in self._tokens if self._choices[index].text.strip()[:1].isalnum())
+            return next(plain, self._tokens[0])
+        index = Spelling(self._run.runtime.tokenizer, self._run.answer_ids).select(token)[0]
+        if index not in self._tokens:
+            raise InputError(f"token={token!r} is token {index}, which tokens= leaves out: widen that.")
+        return index
+
+    def _page_of(self, token: int) -> int:
+        return self._tokens.index(token) // PAGE_TOKENS
+
+    def _turn_page(self, _: Any) -> None:
+        self._page = self._page_of(self.token)
+
+    def _refresh(self, change: Any) -> None:
+        try:
+            maps = self._pack(self.media, self._page, self.layer, self.head)
+        except (InputError, EngineError) as error:
+            # An exception in a callback would reach only the log.
+            maps = {"view": [self.media, self._page, self.layer, self.head], "error": str(error)}
+        with self.hold_sync():
+            self._maps = maps
+            if change["name"] == "media":
+                self.frame, self._picture = 0, self._backdrop(self.media)
+
+    def _pack(self, media: int, page: int, layer: int | None, head: int | None) -> dict[str, Any]:
+        """With every layer and head, the map is the default method's. With fewer, it is their raw mean."""
+        maps = self._page_maps(media, page)
+        part = slice(None), _axis(layer), _axis(head)
+        grids = maps.contrast if layer is None and head is None else maps.heads[part].mean((1, 2))
+        return {
+            "view": [media, page, layer, head],
+            "grid": list(grids.shape[-2:]),
+            "fullGrid": list(self._run.prompt.spans[media].visual.grid_shape[-2:]),
+            "levels": _levels(grids, from_lowest=True),
+            "headLevels": _levels(maps.image_share, from_lowest=False),
+            "shares": maps.image_share[part].mean((1, 2)).tolist(),
+        }
+
+    def _page_maps(self, media: int, page: int) -> AnswerMaps:
+        if self._held is None or self._held[0] != (media, page):
+            self._held, spec = None, self._run.runtime.family.spec
+            tokens = self._tokens[page * PAGE_TOKENS :][:PAGE_TOKENS]
+            budget = min(HELD_BYTES, SENT_BYTES * 4 * spec.layers * spec.heads)
+            self._held = (media, page), answer_maps(self._run, tokens, media, budget)
+        return self._held[1]
+
+    def _backdrop(self, media: int) -> dict[str, Any]:
+        visual = self._run.prompt.spans[media].visual
+        pictures, frames = backdrops(visual), []
+        for picture in pictures:
+            side = min(_PICTURE_SIDE, int(_SHEET_SIDE / math.sqrt(len(pictures))))
+            rgb_copy(shrunk(picture, side)).save(file := io.BytesIO(), "JPEG", quality=88)
+            frames.append(file.getvalue())
+        boxes = [list(box.xyxy) for box in self._result.boxes if box.media == media]
+        return {
+            "media": media,
+            "frames": frames,
+            "names": step_names(visual),
+            "size": list(visual.source_size),
+            "extent": list(visual.extent),
+            "boxes": boxes,
+        }
+
+    def _still(self) -> str:
+        choices = [self._choices[index] for index in self._tokens]
+        text = html.shaded_text((c.text, 1 - c.probability, f"{c.probability:.2f}") for c in choices)
+        note = "The stronger the shade, the less sure the model was. Run the cell to hover over the tokens."
+        try:
+            raw = self.layer is not None or self.head is not None
+            looked = self._result.attention(
+                self.token, self.layer, self.head, method="raw" if raw else "contrast"
+            )
+        except EngineError as error:
+            return html.fragment(text, str(error))
+        figure = html.figure(looked.draw(), repr(looked), max_side=640)
+        return html.fragment(Markup("<h2>{}</h2>").format(self._run.query.question), text, figure, note)
+
+
+def _axis(index: int | None) -> slice:
+    return slice(None) if index is None else slice(index, index + 1)
+
+
+def _levels(values: Tensor, from_lowest: bool) -> bytes:
+    """uint8 [tokens, ...], with each token on a scale of its own."""
+    rows = values.flatten(1)
+    if from_lowest:
+        rows = rows - rows.amin(1, keepdim=True)
+    return (255 * rows / rows.amax(1, keepdim=True).clamp_min(1e-30)).round().byte().numpy().tobytes()

@@ -49,7 +49,8 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         q, k, v = empty(tokens, sum(counts), head_dim).split(counts, dim=1)
         return *ops.rotary(q, k, *empty(2, tokens, head_dim // 2, dtype=torch.float32)), v
 
-    def int4(rows, outputs, inputs, bias=None, group=128):
+    def int4(rows, outputs, inputs, bias=None):
+        group = 128 if inputs % 128 == 0 else 32
         codes, zeros = (empty(outputs, inputs // per, dtype=torch.uint8) for per in (2, group))
         ops.linear_int4(empty(rows, inputs), Int4Matrix(codes, zeros, zeros.float()), bias)
 
@@ -69,7 +70,7 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         ops.silu_and_mul(empty(tokens, 2 * shape.mlp))
         for rows in tokens, min(tokens, 64):
             int4(rows, x.shape[1], x.shape[1], x[0])
-            int4(rows, x.shape[1], shape.mlp, group=32 if shape is SMOLVLM else 128)
+            int4(rows, x.shape[1], shape.mlp)
         ops.layer_norm(patches, patches[0], patches[0], 1e-6)
         project([shape.vision_heads] * 3, shape.vision_head_dim)
         ops.quick_gelu(empty(tokens, 4 * patches.shape[1]))

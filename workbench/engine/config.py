@@ -21,7 +21,7 @@ _FIRST_TOKENS, _FIRST_BYTES = 16384, 512 * 2**20
 # The encoder cache holds the features of about two pictures at Qwen2-VL's full budget.
 _ENCODER_CACHE_TOKENS = 32768
 # Of the memory left after the weights. The rest is for activations and the encoder cache.
-_KV_SHARE = 0.6
+KV_SHARE = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +70,7 @@ class Capacity:
         """`room` is the memory, in bytes, that the engine may use beside the weights."""
         page_bytes = bytes_per_token(spec, dtype) * PAGE_SIZE
         context = config.context(spec)
-        pages = (config.kv_cache_memory_bytes or int(room * _KV_SHARE)) // page_bytes
+        pages = (config.kv_cache_memory_bytes or int(room * KV_SHARE)) // page_bytes
         if pages * PAGE_SIZE < context:
             shortfall = f"The KV cache has room for {max(pages, 0) * PAGE_SIZE} tokens, not {context}"
             knob = "kv_cache_memory_bytes" if config.kv_cache_memory_bytes else "gpu_memory_utilization"
@@ -81,6 +81,12 @@ class Capacity:
         first = min(pages, _FIRST_TOKENS // PAGE_SIZE, _FIRST_BYTES // page_bytes)
         features = _ENCODER_CACHE_TOKENS * spec.width * (1 + spec.deepstack) * dtype.itemsize
         return cls(context, first + SPARE_PAGES, pages + SPARE_PAGES, features)
+
+
+def room_beside(weight_bytes: int, device: torch.device, share: float) -> int:
+    """The bytes left to an engine that has loaded its weights, and may use `share` of the device in all."""
+    free, total = free_memory(device)
+    return min(free, int(total * share) - weight_bytes)
 
 
 def free_memory(device: torch.device) -> tuple[int, int]:

@@ -256,6 +256,8 @@ class _NotFiniteError(Exception):
 
 
 def _explain(error: Exception) -> EngineError:
+    if isinstance(error, EngineError):
+        return error
     if isinstance(error, _NotFiniteError):
         return EngineError(str(error))
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
@@ -35,7 +36,7 @@ class Runner:
         self.ops = ops
         self.dtype = dtype
         self.device = device
-        self.cache = KVCache(model.spec, dtype, device)
+        self.cache = KVCache(replace(model.spec, kv_heads=model.shard.kv_heads.size), dtype, device)
         self.encoder_cache = EncoderCache(encoder_cache_bytes)
         self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
         self.graphs: DecodeGraphs | None = None
@@ -81,7 +82,7 @@ class Runner:
             for row, chunk in enumerate(chunks)
             if (tapper := chunk.sequence.tapper) is not None
         ]
-        return self.model.model(embeddings, self._step(tokens, batch, deepstack, tapped))
+        return self._run_layers(embeddings, self._step(tokens, batch, deepstack, tapped), inputs)
 
     def choose(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:
         """Sample from one row per job. The result, still on the device, is the step's only host read."""
@@ -107,6 +108,9 @@ class Runner:
         cos, sin = self.rotary(tokens[3:], tokens[2])
         scale = self.rotary.query_scale(tokens[3:])
         return Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped, scale)
+
+    def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
+        return self.model.model(embeddings, step)
 
     def _decode(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
         return self.model.model(self._embed(tokens), self._step(tokens, batch))

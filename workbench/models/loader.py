@@ -12,11 +12,13 @@ from workbench.errors import InputError, unknown_name
 from workbench.layers.int4_formats import Scheme
 from workbench.layers.parameter import allocate
 from workbench.layers.slots import Slot, slots_of
+from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Family
 from workbench.models.model import Model
 from workbench.models.quantization import read_scheme, use_int4
 from workbench.models.shards import Shard
 from workbench.models.weights import Stored, check_weights, fill_weights
+from workbench_kernels import Ops, select_ops
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _ALIASES = {"float": "float32", "half": "float16"}
@@ -76,6 +78,26 @@ def build_model(
         # Configs do not reliably say what was left in float.
         use_int4(model, scheme, lambda stem: f"{stem}.qweight" in stored)
     return model
+
+
+def load_ops(model: Model, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
+    """The kernels, checked at the head counts that this rank will give them."""
+    heads, kv_heads = model.shard.heads.size, model.shard.kv_heads.size
+    try:
+        return select_ops(
+            device, dtype, kernels, heads=heads, kv_heads=kv_heads, head_dim=model.spec.head_dim
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def expected_precision(checkpoint: Checkpoint, dtype: torch.dtype | None, device: torch.device) -> Precision:
+    """What `load_model` will come to, if the config is right about how the weights are stored."""
+    if dtype is not None:
+        return Precision(dtype, dtype)
+    config = checkpoint.text_config
+    weights = DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", torch.bfloat16)
+    return Precision(weights, torch.float32 if device.type == "cpu" else weights)
 
 
 def _filler_biases(stored: Mapping[str, Stored], slots: Mapping[str, Slot]) -> dict[str, Stored]:

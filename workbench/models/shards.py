@@ -23,6 +23,11 @@ class Shard:
     kv_heads: Cut
     neurons: Cut
 
+    @property
+    def first_with_kv(self) -> bool:
+        """False where an earlier rank holds a copy of the same KV head."""
+        return self.heads.start * self.kv_heads.total == self.kv_heads.start * self.heads.total
+
 
 def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
     if ranks > (most := min(spec.heads, spec.mlp_width)):

@@ -6,25 +6,31 @@ import gc
 import os
 import random
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from workbench.checks import check_int, check_names
-from workbench.engine.config import Capacity, EngineConfig, free_memory
+from workbench.engine.config import Capacity, EngineConfig, free_memory, room_beside
 from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
+from workbench.engine.memory import Load, check_fit
+from workbench.engine.parallel.group import check_backend
+from workbench.engine.parallel.runner import LeadRunner
+from workbench.engine.parallel.workers import Setup, Workers
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.models.checkpoint import Checkpoint
-from workbench.models.loader import load_model, parse_dtype
+from workbench.models.loader import load_model, load_ops, parse_dtype
 from workbench.models.quantization import read_scheme
 from workbench.models.registry import family_of
+from workbench.models.shards import plan_shards
 from workbench.params import SamplingParams
 from workbench.runtime.prompting import PromptBuilder
-from workbench_kernels import KERNEL_SETS, select_ops
+from workbench_kernels import KERNEL_SETS
 
 
 class Runtime:
@@ -62,30 +68,60 @@ class Runtime:
                 f"{name} has no effect in {type(family).__name__}: remove it from mm_processor_kwargs."
             )
 
-        loaded, self.precision = load_model(family, wanted_dtype, self.device)
-        self.weight_bytes = sum(parameter.nbytes for parameter in loaded.parameters())
-        compute = self.precision.compute
+        self.shards = plan_shards(spec, config.tensor_parallel_size)
+        devices = _devices_for(len(self.shards), self.device)
+        check_fit(Load(family, config, self.scheme, wanted_dtype, self.device), *free_memory(self.device))
+        self.workers = self._start_workers(devices, wanted_dtype, kernels)
         try:
-            self.ops = select_ops(
-                self.device,
-                compute,
-                kernels,
-                heads=spec.heads,
-                kv_heads=spec.kv_heads,
-                head_dim=spec.head_dim,
-            )
-        except ValueError as error:
-            raise InputError(str(error)) from error
-        free, total = free_memory(self.device)
-        room = min(free, int(total * config.gpu_memory_utilization) - self.weight_bytes)
-        self.capacity = Capacity.plan(config, spec, compute, room)
-        self.prompts = PromptBuilder(family, self.capacity.context, defaults, limits)
-        runner = Runner(loaded, self.ops, compute, self.device, self.capacity.encoder_cache_bytes)
-        self.why_no_graphs = why_no_graphs(self.device, self.ops, config.enforce_eager)
+            runner = self._load(wanted_dtype, kernels)
+            self.prompts = PromptBuilder(family, self.capacity.context, defaults, limits)
+            self.engine = Engine(runner, self.tokenizer, config, self.capacity)
+        except BaseException:
+            if self.workers is not None:
+                self.workers.close()
+            raise
+        self._stop_engine = weakref.finalize(self, _stop, self.engine, self.workers)
+
+    def _start_workers(
+        self, devices: Sequence[torch.device], dtype: torch.dtype | None, kernels: str
+    ) -> Workers | None:
+        if len(devices) == 1:
+            return None
+        checkpoint, share = self.family.checkpoint, self.config.gpu_memory_utilization
+        checkpoint.fetch_weights()  # once, for all ranks
+        threads = max(1, torch.get_num_threads() // len(devices))
+        places = zip(self.shards[1:], devices[1:])
+        return Workers(
+            [Setup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
+        )
+
+    def _load(self, dtype: torch.dtype | None, kernels: str) -> Runner:
+        config, device = self.config, self.device
+        model, self.precision = load_model(self.family, dtype, device, self.shards[0])
+        compute = self.precision.compute
+        self.ops = load_ops(model, compute, device, kernels)
+        others = self.workers.connect(device) if self.workers else []
+        self.weight_bytes = model.nbytes + sum(other.weight_bytes for other in others)
+
+        # Every rank has the same pages. The fullest card bounds them, while ranks on a CPU share one memory.
+        share, kv_heads = config.gpu_memory_utilization, [shard.kv_heads.size for shard in self.shards]
+        if device.type == "cuda":
+            room = min([room_beside(model.nbytes, device, share), *(other.room for other in others)])
+            held = max(kv_heads)
+        else:
+            room, held = room_beside(self.weight_bytes, device, share), sum(kv_heads)
+        self.capacity = Capacity.plan(config, replace(model.spec, kv_heads=held), compute, room)
+
+        parts = model, self.ops, compute, device, self.capacity.encoder_cache_bytes
+        self.why_no_graphs: str | None
+        if self.workers is not None:
+            self.why_no_graphs = "tensor_parallel_size is above 1"
+            return LeadRunner(*parts, self.workers)
+        runner = Runner(*parts)
+        self.why_no_graphs = why_no_graphs(device, self.ops, config.enforce_eager)
         if self.why_no_graphs is None:
-            runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, self.device)
-        self.engine = Engine(runner, self.tokenizer, config, self.capacity)
-        self._stop_engine = weakref.finalize(self, self.engine.close)
+            runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, device)
+        return runner
 
     def describe(self) -> dict[str, Any]:
         """What an answer depends on, apart from the request."""
@@ -96,6 +132,7 @@ class Runtime:
             "dtype": str(self.precision.compute).removeprefix("torch."),
             "weights": str(self.precision.weights).removeprefix("torch."),
             "quantization": self.scheme.method if self.scheme else None,
+            "tensor_parallel_size": len(self.shards),
             "kernels": "+".join(sorted({choice.backend for choice in self.ops.choices.values()})),
             "max_model_len": self.capacity.context,
         }
@@ -117,6 +154,27 @@ class Runtime:
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+
+
+def _stop(engine: Engine, workers: Workers | None) -> None:
+    try:
+        engine.close()
+    finally:
+        if workers is not None:
+            workers.close()
+
+
+def _devices_for(ranks: int, first: torch.device) -> list[torch.device]:
+    if ranks > 1:
+        check_backend(first)
+    if first.type == "cpu":
+        return [first] * ranks
+    if first.index + ranks > (cards := torch.cuda.device_count()):
+        raise InputError(
+            f"tensor_parallel_size={ranks} needs a card for each rank from {first} on, but torch sees "
+            f"{cards}: lower it, or check CUDA_VISIBLE_DEVICES."
+        )
+    return [torch.device("cuda", first.index + rank) for rank in range(ranks)]
 
 
 def _choose_device(wanted: str | torch.device | None) -> torch.device:

@@ -101,6 +101,16 @@ def explain(runtime: Runtime) -> Explanation:
         f"context {facts['max_model_len']:,}"
     ]
     lines += [f"  {op:<18}{choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
+    if len(shards := runtime.shards) > 1:
+        shares = {
+            "heads": [shard.heads.size for shard in shards],
+            "KV heads": [shard.kv_heads.size for shard in shards],
+            "neurons": [shard.neurons.size for shard in shards],
+        }
+        dealt = ", ".join(f"{'+'.join(map(str, sizes))} {name}" for name, sizes in shares.items())
+        lines.append(
+            f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {dealt}"
+        )
     reason = runtime.why_no_graphs
     if reason is None and not runtime.engine.closed:
         reason = runtime.engine.call(lambda runner: runner.graphs.failure if runner.graphs else None)

@@ -1,0 +1,149 @@
+"""Whether a model will fit, judged from its config before any weight is downloaded, and what would."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from workbench.engine.config import KV_SHARE, EngineConfig
+from workbench.engine.kv_cache import bytes_per_token
+from workbench.errors import InputError
+from workbench.layers.int4_formats import Scheme
+from workbench.layers.parameter import allocate
+from workbench.models.family import Family
+from workbench.models.loader import expected_precision
+from workbench.models.model import Model
+from workbench.models.quantization import use_int4
+from workbench.models.shards import Shard, plan_shards
+
+# Without max_model_len the context shrinks to the room that there is, but less than this is of no use.
+_LEAST_CONTEXT = 1024
+_USUAL_INT4 = Scheme("gptq", 128)
+_RANK_COUNTS = (2, 4, 8, 16)
+
+
+@dataclass(frozen=True)
+class Need:
+    """Bytes on the fullest card, or in all on a CPU. The tower's work on a picture is left out."""
+
+    weights: int
+    working: int  # the KV cache of one full sequence, and a step's activations
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.working
+
+
+@dataclass(frozen=True)
+class Load:
+    """One way to load a model."""
+
+    family: Family
+    config: EngineConfig
+    scheme: Scheme | None
+    dtype: torch.dtype | None
+    device: torch.device
+
+    @property
+    def context(self) -> int:
+        return self.config.max_model_len or min(self.family.spec.context, _LEAST_CONTEXT)
+
+    @cached_property
+    def need(self) -> Need:
+        needs = [
+            self._need(shard) for shard in plan_shards(self.family.spec, self.config.tensor_parallel_size)
+        ]
+        if self.device.type == "cuda":
+            return max(needs, key=lambda need: need.total)
+        return Need(sum(need.weights for need in needs), sum(need.working for need in needs))
+
+    def fits(self, free: int, total: int) -> bool:
+        try:
+            return self.need.total <= min(free, total * self.config.gpu_memory_utilization)
+        except InputError:  # the model cannot be cut that way
+            return False
+
+    def changed(self, **settings: Any) -> Load:
+        return replace(self, config=replace(self.config, **settings))
+
+    def _need(self, shard: Shard) -> Need:
+        spec, config = self.family.spec, self.config
+        precision = expected_precision(self.family.checkpoint, self.dtype, self.device)
+        # The layers are all alike, so one stands for the rest.
+        model = Model(replace(spec, layers=1), self.family.build_tower(), shard)
+        if self.scheme is not None:
+            use_int4(model, self.scheme, lambda stem: stem.startswith("model.layers."))
+        for module in model.held().values():
+            allocate(module, torch.device("meta"), precision.weights, precision.compute)
+        layer = sum(parameter.nbytes for parameter in model.model.layers.parameters())
+
+        cache = self.context * bytes_per_token(replace(spec, kv_heads=shard.kv_heads.size), precision.compute)
+        tokens = min(config.max_num_batched_tokens, config.context(spec))
+        step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
+        # Unless it is given a size, the cache gets only its share of what the weights leave.
+        working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
+        return Need(model.nbytes + (spec.layers - 1) * layer, working)
+
+
+def check_fit(load: Load, free: int, total: int) -> None:
+    """`free` and `total` are the device's bytes. Further cards are taken to be like the first."""
+    need, room = load.need, min(free, int(total * load.config.gpu_memory_utilization))
+    if need.total <= room:
+        return
+    where = "on a card" if load.device.type == "cuda" else "of memory"
+    remedies = list(_remedies(load, free, total))
+    advice = (
+        f"try one of these, which would fit: {'; '.join(remedies)}" if remedies else "load a smaller model"
+    )
+    raise InputError(
+        f"{load.family.checkpoint.name!r} needs about {_size(need.total)} {where} ({_size(need.weights)} of "
+        f"weights, and {_size(need.working)} to run {load.context:,} tokens), but {_size(room)} is "
+        f"available. Free some memory, or {advice}."
+    )
+
+
+def _remedies(load: Load, free: int, total: int) -> Iterator[str]:
+    """Each one is estimated in its turn, and named only if it fits."""
+    releases = {"": load}
+    if load.scheme is None:
+        releases["a 4-bit release (GPTQ-Int4 or AWQ)"] = replace(load, scheme=_USUAL_INT4)
+    for release, option in releases.items():
+        if option.fits(free, total):
+            yield f"{release}, at {_size(option.need.total)}"
+            continue
+        prefix = f"{release} with " if release else ""
+        if context := _longest_context(option, free, total):
+            yield f"{prefix}max_model_len={context}"
+        # Ranks on a CPU share one memory.
+        more = [
+            n for n in _RANK_COUNTS if n > load.config.tensor_parallel_size and load.device.type == "cuda"
+        ]
+        if ranks := next((n for n in more if option.changed(tensor_parallel_size=n).fits(free, total)), None):
+            each = _size(option.changed(tensor_parallel_size=ranks).need.total)
+            yield f"{prefix}tensor_parallel_size={ranks}, at {each} on each card"
+    for name, dtype in ("auto", None), ("bfloat16", torch.bfloat16):
+        if replace(load, dtype=dtype).fits(free, total):
+            yield f"dtype={name!r}"
+            break
+    for percent in range(int(100 * load.config.gpu_memory_utilization) + 1, 99):
+        if load.need.total <= min(free, total * percent / 100):
+            yield f"gpu_memory_utilization={percent / 100}"
+            break
+
+
+def _longest_context(load: Load, free: int, total: int) -> int | None:
+    """The largest power of two that fits."""
+    context = 1 << (load.context - 1).bit_length() >> 1
+    while context >= _LEAST_CONTEXT // 4:
+        if load.changed(max_model_len=context).fits(free, total):
+            return context
+        context //= 2
+    return None
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

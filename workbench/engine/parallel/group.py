@@ -1,0 +1,105 @@
+"""The collectives of one engine's ranks.
+
+The group is an object of its own, not torch.distributed's default, so a process can hold several engines and
+the user's own group beside them.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from workbench.errors import InputError
+from workbench.layers.cut import Cut
+
+_MEETING = timedelta(seconds=60)
+# Rank 0 waits only for arithmetic. A worker may be waiting for a user's hook that has stopped in a debugger.
+_LEAD_PATIENCE, _WORKER_PATIENCE = timedelta(minutes=10), timedelta(days=7)
+_NCCL_DEFAULTS = {
+    "NCCL_SOCKET_IFNAME": "lo",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # on a fault, abort the group and spare the process
+}
+
+
+class LostContactError(RuntimeError):
+    """Another rank has gone, or has not answered in time."""
+
+
+def check_backend(device: torch.device) -> None:
+    name = "nccl" if device.type == "cuda" else "gloo"
+    if os.name != "posix" or not dist.is_available() or not getattr(dist, f"is_{name}_available")():
+        raise InputError(f"Several ranks need Linux or macOS, and a torch built with {name}: use one rank.")
+
+
+class Group:
+    """Every rank makes the same calls in the same order. Making a group waits for all of them."""
+
+    def __init__(self, store_path: str, rank: int, size: int, device: torch.device) -> None:
+        store = dist.FileStore(store_path)
+        store.set_timeout(_MEETING)
+        self._patience = _WORKER_PATIENCE if rank else _LEAD_PATIENCE
+        self._on_cards = device.type == "cuda"
+        self._backend: Any
+        if self._on_cards:
+            # NCCL reads its settings, and connects, at the first collective.
+            with _environment_defaults(_NCCL_DEFAULTS), torch.cuda.device(device):
+                nccl = dist.ProcessGroupNCCL.Options()
+                nccl._timeout = self._patience
+                self._backend = dist.ProcessGroupNCCL(store, rank, size, nccl)
+                self.sum(torch.zeros(1, device=device)).item()
+        else:
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _MEETING
+            self._backend = gloo(store, rank, size, options)
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place. x is contiguous."""
+        return self._run(self._backend.allreduce, x, dist.AllreduceOptions())
+
+    def broadcast(self, x: Tensor) -> Tensor:
+        """Overwrite x, which is contiguous, with rank 0's."""
+        options = dist.BroadcastOptions()
+        options.rootRank = options.rootTensor = 0
+        return self._run(self._backend.broadcast, x, options)
+
+    def gather(self, x: Tensor, cut: Cut, give: bool = True) -> Tensor:
+        """The whole of axis 1, of which x is this rank's `cut`. Of ranks with one cut, only one may give.
+
+        A sum over zeros is exact, and unlike all-gather it takes shares of any size.
+        """
+        whole = x.new_zeros(len(x), cut.total, *x.shape[2:])
+        if give:
+            whole[:, cut.held] = x
+        return self.sum(whole)
+
+    def abort(self) -> None:
+        """From any thread, release a card that waits for a dead rank. gloo notices closed sockets itself."""
+        if self._on_cards:
+            self._backend.abort()
+
+    def _run(self, collective: Any, x: Tensor, options: Any) -> Tensor:
+        options.timeout = self._patience
+        try:
+            collective([x], options).wait()
+        except RuntimeError as error:
+            raise LostContactError(str(error)) from error
+        return x
+
+
+@contextmanager
+def _environment_defaults(defaults: dict[str, str]) -> Iterator[None]:
+    added = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

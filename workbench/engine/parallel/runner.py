@@ -1,0 +1,80 @@
+"""The runners of rank 0 and of a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from workbench.engine.inputs import StepInputs
+from workbench.engine.job import Job
+from workbench.engine.parallel.group import Group
+from workbench.engine.parallel.step import RankStep, TapPlan
+from workbench.engine.parallel.workers import Workers
+from workbench.engine.request import Scored
+from workbench.engine.runner import Runner
+from workbench.engine.scheduler import Chunk
+from workbench.layers.step import Step
+from workbench.models.model import Model
+from workbench_kernels import Ops
+
+
+@dataclass(frozen=True)
+class Order:
+    """What a worker is told of a step. The embeddings follow by broadcast."""
+
+    inputs: StepInputs
+    pages: int  # of the KV cache
+    has_deepstack: bool
+    taps: TapPlan
+
+
+class LeadRunner(Runner):
+    """Does all that a lone runner does, but shares the decoder's layers with the workers."""
+
+    def __init__(
+        self,
+        model: Model,
+        ops: Ops,
+        dtype: torch.dtype,
+        device: torch.device,
+        encoder_cache_bytes: int,
+        workers: Workers,
+    ) -> None:
+        super().__init__(model, ops, dtype, device, encoder_cache_bytes)
+        self._workers = workers
+
+    def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
+        self._workers.check()
+        try:
+            return super().execute(chunks)
+        finally:
+            # On a card, a collective that was aborted raises nothing and leaves wrong values.
+            self._workers.check()
+
+    def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
+        plan = TapPlan.of(step.tapped, self.model.spec.layers)
+        with self._workers.following(
+            Order(inputs, self.cache.pages, step.deepstack is not None, plan)
+        ) as group:
+            return _run_shard(self.model, embeddings, step, group, plan)
+
+
+class WorkerRunner(Runner):
+    def follow(self, order: Order, group: Group) -> Tensor:
+        if order.pages < self.cache.pages:
+            self.clear_cache()  # as rank 0 has done, after a step that failed outside the layers
+        self.reserve(order.pages)
+        spec, (tokens, batch) = self.model.spec, order.inputs.to(self.device)
+        embeddings = torch.empty(tokens.shape[1], spec.width, dtype=self.dtype, device=self.device)
+        deepstack = embeddings.new_empty(spec.deepstack, *embeddings.shape) if order.has_deepstack else None
+        return _run_shard(self.model, embeddings, self._step(tokens, batch, deepstack), group, order.taps)
+
+
+def _run_shard(model: Model, embeddings: Tensor, step: Step, group: Group, plan: TapPlan) -> Tensor:
+    group.broadcast(embeddings)
+    if step.deepstack is not None:
+        group.broadcast(step.deepstack)
+    return model.model(embeddings, RankStep.of(step, group, model.shard, plan))

@@ -22,7 +22,7 @@ def answer_record(run: Run) -> Record:
     seen = hashlib.sha256(repr(run.prompt.token_ids).encode())
     for span in run.prompt.spans:
         seen.update(span.visual.digest)
-    record = {
+    record: Record = {
         "text": done.text,
         "tokens": result.tokens,
         "token_ids": done.token_ids,
@@ -46,7 +46,7 @@ def answer_record(run: Run) -> Record:
     return json.loads(json.dumps(record))
 
 
-class LiveCell(Cell, Result):  # type: ignore[misc]
+class LiveCell(Cell, Result):
     """A cell that is also a `Result`. Its picture is loaded when something needs it, and freed with it."""
 
     def __init__(self, record: Record, folder: RunFolder, runtime: Runtime, task: Task) -> None:

@@ -53,5 +53,6 @@ def start_local(cpus: int, gpus: int) -> None:
             resources={"TPU": 0},  # a TPU that Ray detects is looked up in Google's metadata service
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,
+            log_to_driver=False,  # workers send their warnings and errors with their answers
             logging_level=logging.WARNING,
         )

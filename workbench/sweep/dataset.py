@@ -8,6 +8,7 @@ import json
 import mimetypes
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ def read_dataset(dataset: Any) -> list[Row]:
         path = next((path / name for name in _INDEXES if os.path.isfile(path / name)), path)
         entries, base = (_folder(path), path) if os.path.isdir(path) else (_file(path), path.parent)
     else:
-        if hasattr(dataset, "to_dict"):
+        if hasattr(dataset, "notna"):
             dataset = dataset.astype(object).where(dataset.notna(), None).to_dict("records")
         if not isinstance(dataset, list | tuple):
             raise InputError(
@@ -98,6 +99,9 @@ def read_expected(value: Any) -> tuple[str | list[str] | None, XYXY | None]:
         if len(value) == 4 and all(isinstance(entry, Real) for entry in value):
             return None, _box(value)
         return [_text("expected answer", entry) for entry in value] or None, None
+    if isinstance(value, str):
+        with suppress(InputError):
+            return value, _box(value)  # "1, 2, 30, 40" may be either, so it is scored both ways
     return None if value is None else _text("expected answer", value), None
 
 
@@ -116,12 +120,17 @@ def _folder(folder: Path) -> Iterator[Entry]:
 
 def _is_media(path: Path) -> bool:
     """By name, so that a damaged picture is reported, or else by content."""
-    if (mimetypes.guess_type(path)[0] or "").startswith(("image/", "video/")):
+    if _has_media_name(path.name):
         return True
     with suppress(OSError), path.open("rb") as file:
         head = file.read(1024)
         return bool(formats.picture_format(head) or formats.video_format(head))
     return False
+
+
+def _has_media_name(name: str) -> bool:
+    kind = mimetypes.guess_type("file" + os.path.splitext(name)[1])[0]
+    return (kind or "").startswith(("image/", "video/"))
 
 
 def _file(path: Path) -> Iterator[Entry]:
@@ -134,6 +143,8 @@ def _file(path: Path) -> Iterator[Entry]:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Cannot open the dataset '{path}': {cause}. Check the path.") from None
     text = re.sub(r"\r\n?", "\n", text)
+    if fenced := re.fullmatch(r"(?s)\s*```\w*(\n.*\n)```\s*", text):  # as pasted from a chat
+        text = fenced[1]
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"\s*(\[\s*)?\{", text)
     return _json(path.name, text) if is_json else _csv(path.name, text)
 
@@ -148,7 +159,8 @@ def _json(name: str, text: str) -> Iterator[Entry]:
             value, start = decoder.raw_decode(text, found.start())
         except ValueError as error:
             start = text.find("\n", found.start()) + 1 or len(text)
-            yield f"{name}, line {line}", f"not valid JSON ({getattr(error, 'msg', error)}). Mend the line."
+            if not text.startswith(("#", "//"), found.start()):
+                yield f"{name}, line {line}", f"not valid JSON ({getattr(error, 'msg', error)}): mend it."
             continue
         if isinstance(value, list) and value and isinstance(value[0], dict):
             yield from (_entry(f"{name}, item {n}", item) for n, item in enumerate(value, 1))
@@ -225,6 +237,10 @@ def _row(place: str, values: Mapping[str, Any], base: Path) -> Row:
     given, prompt, corners = _unpacked(take("media")), take("prompt"), take("box")
     if has_media and given is None:
         raise InputError("the media is empty: name a file, or write [] for text alone.")
+    for name, value in () if has_media else columns.items():
+        # Otherwise the model would answer without its picture, and nobody would know.
+        if isinstance(value, str) and _has_media_name(value):
+            raise InputError(f"the column {name!r} names a file, but only 'media' is read: rename it.")
     expected, box = read_expected(take("expected"))
     if corners is None and all(name in columns for name in _CORNERS):
         corners = [columns.pop(name) for name in _CORNERS]
@@ -255,7 +271,8 @@ def _box(value: Any) -> XYXY:
         inner = value.strip("[]() ")
         corners = re.split(r"\s*;\s*" if ";" in inner else r"[\s,()\[\]]+", inner)
     if isinstance(corners, list | tuple):
-        corners = [_decimal(corner) if isinstance(corner, str) else corner for corner in corners]
+        commas = any(isinstance(corner, str) and "," in corner for corner in corners)
+        corners = [_decimal(corner, commas) if isinstance(corner, str) else corner for corner in corners]
     try:
         x1, y1, x2, y2 = bounds(corners)
     except InputError:
@@ -267,10 +284,12 @@ def _box(value: Any) -> XYXY:
     return x1, y1, x2, y2
 
 
-def _decimal(number: str) -> str:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
-        raise InputError(f"the comma in {number!r} may mark thousands or decimals: write it without.")
-    return number.replace(",", ".")
+def _decimal(number: str, commas: bool) -> str:
+    """Without thousands marks, and with a decimal point. `commas` is whether its box has any."""
+    number = re.sub(r"(?<=\d)[ '](?=\d{3})", "", unicodedata.normalize("NFKC", number))
+    if commas and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
+        raise InputError(f"{number!r} may have thousands or decimals: write it with no thousands mark.")
+    return re.sub(r"[.,](?=\d{3}[.,])", "", number).replace(",", ".")
 
 
 def _unpacked(value: Any) -> Any:

@@ -61,7 +61,7 @@ def run_sweep(
         if not any(needed in task.record for task in plan.tasks):
             what = needed.replace("_", " ") if "_" in needed else "expected answer"
             raise InputError(f"score={score!r} needs an {what}: give expected=, or a dataset that has one.")
-    header = {
+    header: Record = {
         "model": describe_model(runtime),
         "axes": plan.axes,
         "cells": len(plan.tasks),

@@ -41,7 +41,14 @@ class Input:
             if isinstance(content.content, bytes):
                 # A dataset of URLs need not fit in memory, and each is fetched once.
                 path = scratch.path / f"{sha256}-{id(content)}"
-                path.write_bytes(content.content)
+                try:
+                    path.write_bytes(content.content)
+                except OSError as error:
+                    raise OSError(
+                        error.errno,
+                        f"Cannot keep {name} in {scratch.path}: {error.strerror}. "
+                        "Make room, or set TMPDIR to a folder that has some.",
+                    ) from error
                 content = MediaFile(name, path)
         return cls(str(name), source.kind, sha256, item.options, source.presized, content, scratch)
 

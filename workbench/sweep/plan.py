@@ -140,7 +140,7 @@ def _task(
     for entry, item in zip(media, inputs):
         entry["sha256"] = item.sha256
     optional = {"expected": row.expected, "expected_box": row.box, "columns": row.columns, "error": error}
-    record = {
+    record: Record = {
         "id": _hash([request, seen[request]]),
         "index": index,
         "row": number,

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError
+from workbench.grounding import Box, Point
 from workbench.sweep.cell import Cell
 from workbench.sweep.folder import Record
 from workbench.sweep.scores import BUILT_IN
@@ -225,7 +226,7 @@ def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
         scores.pop("accuracy", None)  # it says no more than the IoU does
     tile = grid.Tile(cell.text, facts, scores, cut=row["finish_reason"] == "length")
     if with_picture and (picture := cell._preview()):
-        regions = (*cell.boxes, *cell.points)
+        regions: list[Box | Point] = [*cell.boxes, *cell.points]
         return replace(tile, picture=grid.marked(picture, cell._source_size, regions, cell.expected_box))
     return tile
 

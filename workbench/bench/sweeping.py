@@ -1,0 +1,108 @@
+"""A sweep beside the loop that one would write with transformers, doing the same work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import product
+from time import perf_counter
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from workbench import samples
+from workbench.checks import check_int
+from workbench.errors import EngineError, InputError
+from workbench.llm import LLM
+from workbench.media import load_image
+from workbench.models.checkpoint import LAPTOP_MODEL
+from workbench.runtime.core import Runtime
+
+PROMPTS = (
+    "Describe the picture.",
+    "What is the person wearing?",
+    "What is in the background?",
+    "Write a caption for this photo.",
+)
+TILES_A_SIDE = (1, 2)  # the budgets: one tile, and four with their overview
+TEMPERATURES = (0.0, 0.7, 1.0)
+
+
+def time_sweep(
+    model: str = LAPTOP_MODEL, settings: Mapping[str, Any] | None = None, new_tokens: int = 32
+) -> dict[str, Any]:
+    """Seconds for 4 prompts x 2 budgets x 3 temperatures on one photo, by `llm.sweep` and by transformers.
+
+    Both start loaded and warm, with nothing cached, and write exactly `new_tokens` tokens in every cell.
+    `settings` go to `LLM`. The model is SmolVLM, or another Idefics3.
+    """
+    new_tokens = check_int("new_tokens", new_tokens, 1)
+    picture = load_image(samples.photo("astronaut"))
+    with LLM(model, **(settings or {})) as llm:
+        runtime = llm._runtime
+        if runtime.family.checkpoint.config["model_type"] not in ("idefics3", "smolvlm"):
+            raise InputError(f"The sweep benchmark counts its budgets in tiles: use {LAPTOP_MODEL}.")
+        loop = _Loop(runtime, picture)
+        fixed: dict[str, Any] = {"seed": 0, "ignore_eos": True, "use_tqdm": False}
+        llm.sweep(picture, list(PROMPTS), max_pixels=loop.tile**2, max_tokens=2, **fixed)
+        loop.answer(PROMPTS[0], 1, 0.0, 2)
+        llm.reset_prefix_cache()
+
+        budgets = [(side * loop.tile) ** 2 for side in TILES_A_SIDE]
+        began = perf_counter()
+        sweep = llm.sweep(
+            picture, PROMPTS, max_pixels=budgets, temperature=TEMPERATURES, max_tokens=new_tokens, **fixed
+        )
+        ours = perf_counter() - began
+
+        grid = list(product(PROMPTS, TILES_A_SIDE, TEMPERATURES))
+        began = perf_counter()
+        answers = [loop.answer(*cell, new_tokens) for cell in grid]
+        theirs = perf_counter() - began
+
+        cells: list[Any] = list(sweep)
+        for cell, (prompt_ids, answer_ids) in zip(cells, answers):
+            if cell.prompt_token_ids != prompt_ids or len(cell.token_ids) != len(answer_ids):
+                raise EngineError("The sweep and the loop did different work, so their times do not compare.")
+        greedy = [cell.token_ids == ids for cell, (_, ids), (*_, t) in zip(cells, answers, grid) if t == 0]
+        return {
+            **{name: runtime.describe()[name] for name in ("model", "device", "dtype")},
+            "cells": len(grid),
+            "new_tokens": new_tokens,
+            "prompt_tokens": sum(len(prompt_ids) for prompt_ids, _ in answers),
+            "sweep_seconds": ours,
+            "loop_seconds": theirs,
+            "speedup": theirs / ours,
+            "greedy_cells": len(greedy),
+            "greedy_cells_equal": sum(greedy),
+        }
+
+
+class _Loop:
+    """One `generate` call per cell, in the dtype that our engine computes in."""
+
+    def __init__(self, runtime: Runtime, picture: Image) -> None:
+        import transformers as hf
+
+        folder = runtime.family.checkpoint.folder
+        self._processor = hf.AutoProcessor.from_pretrained(folder)
+        model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=runtime.precision.compute)
+        model.generation_config.eos_token_id = None
+        self._model, self._picture = model.to(runtime.device), picture
+        self.tile: int = runtime.family.checkpoint.config["vision_config"]["image_size"]
+
+    @torch.inference_mode()
+    def answer(self, prompt: str, side: int, temperature: float, tokens: int) -> tuple[list[int], list[int]]:
+        """The ids of the prompt and of the answer."""
+        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
+        text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
+        tiling = {"size": {"longest_edge": side * self.tile}} if side > 1 else {"do_image_splitting": False}
+        batch = self._processor(text=[text], images=[[self._picture]], return_tensors="pt", **tiling)
+        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
+        [ids] = self._model.generate(
+            **batch.to(self._model.device, self._model.dtype),
+            **{"do_sample": False} | sampling,
+            max_new_tokens=tokens,
+        ).tolist()
+        length = batch["input_ids"].shape[1]
+        return ids[:length], ids[length:]

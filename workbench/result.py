@@ -21,8 +21,12 @@ from workbench.inspect.confidence import Confidence, confidence
 from workbench.inspect.layout import Layout, backdrops, layout_of
 from workbench.inspect.lens import Lens, lens
 from workbench.inspect.patches import Place, patch_attention
+from workbench.inspect.rerun import control, rerun
+from workbench.inspect.scan import Scan, scan
 from workbench.inspect.score import Scores, score
 from workbench.inspect.selection import Selection, select_media
+from workbench.inspect.verify import verify
+from workbench.inspect.verify_report import Verification
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
 from workbench.runtime.answer import Spelling, regions_of
 from workbench.runtime.run import Run
@@ -200,27 +204,19 @@ class Result:
 
     def but(self, *edits: Any, **settings: Any) -> Result:
         """The same request again, under edits or other settings."""
-        from workbench.inspect.rerun import rerun
-
         return Result(rerun(self._run, edits, settings))
 
     @cached_property
     def control(self) -> Result:
         """The same edits, with each region moved elsewhere."""
-        from workbench.inspect.rerun import control
-
         return Result(control(self._run))
 
-    def scan(self, *args: Any, **options: Any) -> Any:
+    def scan(self, *args: Any, **options: Any) -> Scan:
         """Try an edit at each layer or region, and measure its effect."""
-        from workbench.inspect.scan import scan
-
         return scan(self._run, *args, **options)
 
-    def verify(self, **options: Any) -> Any:
+    def verify(self, **options: Any) -> Verification:
         """Run transformers on the same request, and name the first stage that departs."""
-        from workbench.inspect.verify import verify
-
         return verify(self._run, **options)
 
     def __repr__(self) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.runtime.answer import Spelling, regions_of
 from workbench.runtime.run import Run
@@ -82,6 +83,8 @@ class Confidence:
 
 
 def confidence(run: Run) -> Confidence:
+    if not run.answer_ids:
+        raise InputError("The request was stopped before its first token, so there is no answer: ask again.")
     tokenizer = run.runtime.tokenizer
     spelling = Spelling(tokenizer, run.answer_ids)
     [replayed] = run.runtime.engine.run([run.replay(score_from=len(run.prompt), top=2)])

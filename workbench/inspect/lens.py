@@ -136,9 +136,8 @@ def lens(run: Run, layer: Selection, tokens: Tokens, word: str | None, top: int,
     media = select_media(run.prompt, media) if spans or media else 0
     picture = spans[media].indices.tolist() if spans else []
     if tokens is None:
-        chosen = [*([] if is_several(layer) else picture), *range(len(run.prompt) - 1, len(ids) - 1)]
-    else:
-        chosen = find(run, tokens, media)
+        tokens = [*([] if is_several(layer) else picture), *range(len(run.prompt) - 1, len(ids) - 1)]
+    chosen = find(run, tokens, media)
     check_fits(
         "The lens", 12 * len(layers) * len(chosen) * top, "lower top, or choose fewer layers or tokens"
     )

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch.nn.functional as F
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests.support import checkpoints
@@ -85,6 +86,23 @@ def test_half_precision_passes_and_a_fault_in_it_does_not(dtype):
         assert result.verify().ok
         faulty = result.but(wb.hook("attn_out", lambda x: 2 * x, layer=1))
         assert faulty.verify().first_divergence == "decoder layer 1"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_layer_that_magnifies_rounding_gets_a_wider_limit(tmp_path, dtype):
+    folder = checkpoints.build_qwen2_vl(tmp_path)
+    for file in folder.glob("*.safetensors"):
+        weights = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name in weights:
+            if name.endswith(("layers.0.self_attn.q_proj.bias", "layers.0.self_attn.k_proj.bias")):
+                weights[name] *= 30 / weights[name].std()
+        save_file(weights, file, {"format": "pt"})
+    with wb.LLM(folder, device="cpu", dtype=dtype) as llm:
+        report = llm.ask(PICTURE, PROMPT, **SMALL).verify()
+    stages = {stage.name: stage for stage in report.stages}
+    assert report.ok, report
+    assert stages["decoder layer 0"].error > stages["embeddings"].limit
+    assert "magnifies rounding" in str(report)
 
 
 def test_a_small_budget_gives_the_same_report_from_fewer_rows_at_once(qwen, monkeypatch):

@@ -50,9 +50,10 @@ class Judge:
             # Some blocks magnify rounding, as when keys are large. So see what it does to this one.
             with self._rounding(module) as nudge:
                 limit = max(limit, MARGIN * row_error(nudge(compute(*map(nudge, inputs))), alone))
-        stage = Stage(name, error, limit, row_error(ours, theirs))
+        detail = "it magnifies rounding, so its limit is wider" if MARGIN * self.unit < error <= limit else ""
+        stage = Stage(name, error, limit, row_error(ours, theirs), detail)
         if old := self.stages.get(name):
-            worst = max(old, stage, key=lambda entry: entry.error / entry.limit)
+            worst = max(old, stage, key=lambda one: (not one.ok, bool(one.detail), one.error / one.limit))
             stage = replace(worst, drift=max(old.drift or 0, stage.drift or 0))
         self.stages[name] = stage
 

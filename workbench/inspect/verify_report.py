@@ -81,7 +81,7 @@ class Verification:
         groups: list[list[Stage]] = []
         for stage in self.stages:
             last = groups[-1][-1] if groups and groups[-1][-1].name != self.first_divergence else None
-            if last and (_stem(last), last.ok) == (_stem(stage), stage.ok):
+            if last and (_stem(last), last.ok, last.detail) == (_stem(stage), stage.ok, stage.detail):
                 groups[-1].append(stage)
             else:
                 groups.append([stage])

@@ -70,9 +70,9 @@ def test_no_file_is_served_and_close_frees_the_port(shapes, tmp_path, monkeypatc
         with pytest.raises(wb.InputError, match=f"Cannot listen on port {port}"):
             wb.panel(shapes, port=port)
 
-        # The page names an upload by its path, which must not open up other paths.
+        # The page names an upload by its place in the folder, which must not open up other paths.
         values = {panel._app._page.tab: (tab := Tab())}
-        event = SimpleNamespace(files=[{"path": str(wb.samples.photo("ocr")), "name": "a"}], failed=[])
+        event = SimpleNamespace(files=[{"stored": str(wb.samples.photo("ocr")), "name": "a"}], failed=[])
         *_, shown = panel._app._attach(values, event)
         assert "only files that were uploaded" in shown[panel._app._page.notice] and not tab.files
     panel.close()

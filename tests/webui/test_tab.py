@@ -55,6 +55,17 @@ def test_later_turns_carry_the_conversation_and_only_new_files(qwen, tab):
     assert second.result.text == expected.text
 
 
+def test_an_earlier_box_goes_back_in_as_it_came_out(shapes, tmp_path):
+    example = examples_for(shapes._runtime.family, tmp_path)[0]
+    tab = Tab([example.file])
+    first = ask(tab, shapes, example.prompt).result
+    so_far = first.prompt_token_ids + first.outputs[0].token_ids
+    assert (
+        ask(tab, shapes, "What shape is blue?", max_tokens="1").result.prompt_token_ids[: len(so_far)]
+        == so_far
+    )
+
+
 def test_the_script_repeats_a_drawn_seed_and_the_models_defaults(qwen_folder, tab):
     with wb.LLM(qwen_folder, device="cpu", mm_processor_kwargs={"max_pixels": 84 * 84}) as llm:
         answer = ask(tab, llm, "Line one\n'two' \"three\" \\", temperature="1.5", max_tokens="12")
@@ -63,7 +74,7 @@ def test_the_script_repeats_a_drawn_seed_and_the_models_defaults(qwen_folder, ta
     assert again.outputs[0].token_ids == answer.result.outputs[0].token_ids
 
 
-def test_the_script_repeats_a_stopped_answer(qwen):
+def test_the_script_repeats_a_stopped_answer(qwen, endless):
     tab = Tab()
     for draft in tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens="")):
         if draft.text:
@@ -74,7 +85,7 @@ def test_the_script_repeats_a_stopped_answer(qwen):
 
 
 @pytest.mark.parametrize("leave", [Tab.stop, Tab.new_chat])
-def test_stopping_while_the_files_are_read(qwen, leave):
+def test_stopping_while_the_files_are_read(qwen, endless, leave):
     tab = Tab()
     steps = tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens=""))
     draft = next(steps)
@@ -97,7 +108,7 @@ def test_a_comparison_is_one_batch(qwen, tab, monkeypatch):
 
 def test_words_cover_the_answer(qwen):
     answer = ask(Tab(), qwen, "Noise.", temperature="3", seed="1", max_tokens="120")
-    assert "".join(word.text for word in answer.words) == answer.result.text
+    assert "".join(word.text for word in answer.words if not word.is_markup) == answer.result.text
     for word in answer.words:
         assert word.text == "".join(answer.result.tokens[word.start : word.stop])
     assert any(word.stop - word.start > 1 for word in answer.words)

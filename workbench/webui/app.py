@@ -91,7 +91,7 @@ class App:
 
     def _attach(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         def attach(tab: Tab) -> None:
-            uploads = [(Path(file["path"]).resolve(), file["name"]) for file in event.files]
+            uploads = [((self._folder / file["stored"]).resolve(), file["name"]) for file in event.files]
             if not all(path.is_relative_to(self._folder) for path, _ in uploads):
                 raise InputError("The panel reads only files that were uploaded to it.")
             tab.attach(uploads)

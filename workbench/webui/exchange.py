@@ -59,7 +59,7 @@ class Question:
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for earlier in history:
             messages.append(user(earlier.question.text, earlier.question.files))
-            messages.append({"role": "assistant", "content": earlier.result.text.strip()})
+            messages.append({"role": "assistant", "content": earlier.as_written})
         messages.append(user(text, files))
         return cls(text, tuple(files), messages, sampling, tuple(name for name in sizing if name not in used))
 
@@ -94,7 +94,7 @@ class Answer:
 
     @cached_property
     def words(self) -> list[Word]:
-        """Runs of whole tokens that join to the answer's text."""
+        """Runs of whole tokens that join to the answer's text, and the box markers between them."""
         family = self.result._run.runtime.family
         special = set(family.tokenizer.special_ids.values())
         words: list[Word] = []
@@ -107,6 +107,11 @@ class Answer:
             else:
                 words.append(Word(piece, index, index + 1))
         return words
+
+    @property
+    def as_written(self) -> str:
+        """With its box markers, so that a later turn reads the answer as the model wrote it."""
+        return "".join(word.text for word in self.words).strip()
 
     @property
     def has_regions(self) -> bool:

@@ -8,7 +8,8 @@ async function send(chosen) {
   element.classList.add("sending");
   for (const file of chosen) {
     try {
-      files.push({ path: (await upload(file)).path, name: file.name });
+      const { path } = await upload(file); // the panel's folder, then a hash and a name
+      files.push({ stored: path.split(/[\\/]/).slice(-2).join("/"), name: file.name });
     } catch {
       failed.push(file.name);
     }

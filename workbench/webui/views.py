@@ -80,14 +80,14 @@ def viewer(tab: Tab) -> Markup:
 def comparison(tab: Tab) -> Markup:
     card = Markup(
         '<section class="card"><h2><i>{}</i><span dir="auto">{}</span></h2><div class="stage">{}</div>'
-        '<div class="caption">{}</div>{}<dl>{}</dl></section>'
+        '{}<div class="caption">{}</div><dl>{}</dl></section>'
     )
     cards = []
     for name, answer in zip(COLUMNS, tab.compared):
         look = tab.focus if isinstance(tab.focus, Look) and tab.focus.answer is answer else None
         rows = _join(Markup("<dt>{}</dt><dd>{}</dd>").format(*row) for row in _rows(answer, tab.compared[0]))
         figure, caption = (look.figure, _share(look)) if look else (answer.drawing, "")
-        cards.append(card.format(name, answer.question.text, figure, caption, _text(tab, answer), rows))
+        cards.append(card.format(name, answer.question.text, figure, _text(tab, answer), caption, rows))
     return _join(cards)
 
 
@@ -132,7 +132,7 @@ def _text(tab: Tab, answer: Answer) -> Markup:
     def show(word: Word) -> Markup:
         text = word.text.lstrip() if word.start == 0 else word.text
         if word.is_markup:
-            return Markup("<small>{}</small><wbr>").format(text)
+            return Markup("<i></i><wbr>")  # a small gap
         before, core, after = text.partition(text.strip()) if text.strip() else (text, "", "")
         pressed = "true" if word == chosen else "false"
         return _join([before, core and button.format(pressed, answer.key, word.start, core), after])

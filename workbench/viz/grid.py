@@ -147,9 +147,13 @@ def _score(name: str, value: float) -> Markup:
 
 
 def _labels(labels: Labels) -> Markup:
-    line = Markup('<div class="wb-label"><i>{}</i> <b dir="auto">{}</b></div>')
-    prompt = Markup('<div class="wb-label wb-asked" dir="auto">{1}</div>')
-    return Markup().join((prompt if n == "prompt" else line).format(_text(n), _text(v)) for n, v in labels)
+    """A prompt or a file's name says what it is by itself."""
+    named = Markup('<div class="wb-label"><i>{0}</i> <b dir="auto">{1}</b></div>')
+    bare = {
+        "prompt": Markup('<div class="wb-label wb-asked" dir="auto">{1}</div>'),
+        "media": Markup('<div class="wb-label"><i>{1}</i></div>'),
+    }
+    return Markup().join(bare.get(name, named).format(_text(name), _text(value)) for name, value in labels)
 
 
 def _dashes(segment: Segment) -> list[Segment]:

@@ -50,7 +50,8 @@ def line_plot(
     labelled = [line for line in series if line.label]
     legend_columns = 1 if any(len(line.label) > 30 for line in labelled) else 2 + (len(labelled) == 3)
     height = 3.5 + 0.2 * -(-len(labelled) // legend_columns)
-    figure = Plot(figsize=(5.6, height), dpi=100, layout="constrained", facecolor="white")
+    figure = Plot(figsize=(5.6, height), dpi=100, facecolor="white")
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.07)
     axes = figure.add_subplot(facecolor="white")
     handles = []
     for index, (line, rgb, marker) in enumerate(zip(series, cycle(PALETTE), cycle(_MARKERS))):

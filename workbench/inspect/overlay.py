@@ -43,9 +43,8 @@ def draw_maps(
         visual = run.prompt.spans[media].visual
         for picture, cells, marks in zip(backdrops(visual), grid, crossed[media]):
             picture = picture if alone else shrunk(picture, _SHEET_SIDE)
-            overlays.append(
-                draw_heat(picture, cells, extent_on(picture, visual), np.argwhere(marks).tolist(), limits)
-            )
+            crosses = [(row, col) for row, col in np.argwhere(marks).tolist()]
+            overlays.append(draw_heat(picture, cells, extent_on(picture, visual), crosses, limits))
         captions += step_names(visual, f"{visual.kind} {media}" if len(steps) > 1 else "")
     return overlays[0] if alone else contact_sheet(overlays, captions)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
@@ -43,7 +44,8 @@ class Visual:
     views: tuple[View, ...]  # their tokens follow one another
     source_size: tuple[int, int]  # width, height of the upright original
     settings: Mapping[str, Any]  # the limits and sampling that took effect
-    original: Image | None = field(default=None, repr=False)  # videos keep only their resized frames
+    # The original, or the way to decode it again. Videos keep only their resized frames.
+    picture: Image | Callable[[], Image] | None = field(default=None, repr=False)
     timestamps: tuple[float, ...] | None = None  # seconds, one per frame of `pixels`
     fps: float | None = None
     digest: bytes = field(init=False, repr=False)  # of everything that the encoder and positions depend on
@@ -52,6 +54,22 @@ class Visual:
         sha = hashlib.sha256(repr((self.kind, self.pixels.shape, self.fps, self.timestamps)).encode())
         sha.update(np.ascontiguousarray(self.pixels).data)
         object.__setattr__(self, "digest", sha.digest())
+
+    @property
+    def original(self) -> Image | None:
+        return self.picture() if callable(self.picture) else self.picture
+
+    @property
+    def nbytes(self) -> int:
+        """The most that it holds. Pillow keeps an RGB pixel in four bytes."""
+        width, height = self.source_size
+        return self.pixels.nbytes + (0 if self.picture is None else 4 * width * height)
+
+    def reading(self, load: Callable[[], Image]) -> Visual:
+        """The same, but asking `load` for the original instead of holding it."""
+        light = copy.copy(self)
+        object.__setattr__(light, "picture", load)
+        return light
 
     @property
     def num_tokens(self) -> int:

@@ -1,5 +1,6 @@
 """The notebook API, on the trained shapes model."""
 
+import gc
 import json
 import random
 import subprocess
@@ -100,6 +101,16 @@ def test_html_keeps_text_as_text(shapes):
     page = shapes.ask(find_task(0)[0], "<script>alert(1)</script>", max_tokens=2)._repr_html_()
     assert "<script>" not in page
     assert "&lt;script&gt;" in page
+
+
+def test_a_large_photo_is_not_held_decoded_and_survives_its_file(shapes, tmp_path):
+    picture, prompt, _ = find_task(0, 1603, 1201)
+    picture.save(path := tmp_path / "photo.png")
+    result = shapes.ask(path, prompt)
+    path.unlink()
+    assert [o for o in gc.get_objects() if type(o) is Image.Image and o.size == picture.size] == [picture]
+    assert result.draw() == shapes.ask(picture, prompt).draw()
+    assert result.but(max_pixels=16 * 28 * 28).boxes
 
 
 def test_a_result_outlives_its_model():

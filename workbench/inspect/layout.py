@@ -159,8 +159,8 @@ def to_grid(visual: Visual, values: np.ndarray, maps: np.ndarray | None = None) 
 
 def backdrops(visual: Visual) -> list[Image.Image]:
     """What to draw on: the original picture, or the first resized frame of each of a video's time steps."""
-    if visual.original is not None:
-        return [visual.original]
+    if (original := visual.original) is not None:
+        return [original]
     (width, height), (full_width, full_height) = visual.source_size, visual.extent
     _, rows, cols, _ = visual.pixels.shape
     content = (0, 0, cols * width / full_width, rows * height / full_height)

@@ -43,7 +43,7 @@ class QwenAdapter:
     def process(self, processor: Any, text: str, visual: Visual, resized: bool) -> Any:
         """The processor's batch. `resized` says that the caller set a size, so its own limits do not hold."""
         options: dict[str, Any] = {"text": [text], "add_special_tokens": False, "return_tensors": "pt"}
-        if visual.original is None:
+        if visual.picture is None:
             assert visual.timestamps is not None and visual.fps is not None
             # At one frame a second, a frame's index is its time.
             seconds = len(visual.pixels) / visual.fps
@@ -53,9 +53,11 @@ class QwenAdapter:
                 options["cap_pixels_per_frame"] = False  # or it warns of a resize that it does not do
             return processor(videos=[torch.tensor(visual.pixels).permute(0, 3, 1, 2)], **options)
         picture, settings = visual.original, visual.settings
+        assert picture is not None
         if visual.extent != picture.size:
-            picture = Image.new("RGB", (int(visual.extent[0]), int(visual.extent[1])), "white")
-            picture.paste(visual.original)
+            canvas = Image.new("RGB", (int(visual.extent[0]), int(visual.extent[1])), "white")
+            canvas.paste(picture)
+            picture = canvas
         if "resized_width" in settings or self.is_thin(visual):
             size = visual.pixels.shape[2], visual.pixels.shape[1]
             return processor(
@@ -120,7 +122,7 @@ class Idefics3Adapter:
 
     def process(self, processor: Any, text: str, visual: Visual, resized: bool) -> Any:
         options: dict[str, Any] = {"add_special_tokens": False, "return_tensors": "pt"}
-        if visual.original is None:  # the model knows no video, so each frame is a picture
+        if visual.picture is None:  # the model knows no video, so each frame is a picture
             frames = [Image.fromarray(frame) for frame in visual.pixels]
             text += self.marker * (len(frames) - 1)
             return processor(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench import media
 from workbench.checks import check_names
 from workbench.media import MediaOptions
+from workbench.media.source import MediaFile
 from workbench.models.template import Turn
 from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.prompt import Kind, Prompt, Visual
@@ -21,12 +23,16 @@ if TYPE_CHECKING:
 
 MEDIA_NAMES = tuple(option.name for option in fields(MediaOptions))
 
+# A larger picture is kept as its file's bytes and decoded again when it is drawn on. Decoded, a thousand
+# phone photos would take 45 GiB.
+_KEPT_PIXELS = 2**20
+
 # Taps are addressed by token index, which only the prompt can give for a word or a region.
 TapMaker = Callable[["Family", Prompt], Iterable[Tap]]
 
 
 class Source:
-    """A picture or video that is fetched and decoded once, however many queries share it."""
+    """A picture or video that is fetched once, and resized once per budget, however many queries share it."""
 
     def __init__(self, kind: Kind, given: Any, presized: bool = False) -> None:
         self.kind = kind
@@ -38,10 +44,21 @@ class Source:
     def load(self) -> Any:
         """The upright picture, or a video source that can be read again without the network."""
         with self._lock:
-            if not self._loaded:
-                read = media.load_image if self.kind == "image" else media.resolve
-                self._content, self._loaded = read(self._content), True
-            return self._content
+            if self.kind == "image" and isinstance(self._content, MediaFile) and self._loaded:
+                return media.load_image(self._content)
+            if self._loaded:
+                return self._content
+            resolved = media.resolve(self._content)
+            kept = loaded = media.load_image(resolved) if self.kind == "image" else resolved
+            if (
+                self.kind == "image"
+                and isinstance(resolved, MediaFile)
+                and math.prod(loaded.size) > _KEPT_PIXELS
+            ):
+                with resolved.open() as file:
+                    kept = MediaFile(resolved.name, file.read())
+            self._content, self._loaded = kept, True
+            return loaded
 
     def fit(self, family: Family, options: MediaOptions, max_tokens: int) -> Visual:
         """Resized for `family`, or as it was last time if a result still holds that."""
@@ -51,6 +68,7 @@ class Source:
             if visual is None:
                 if self.kind == "image":
                     visual = family.fit_image(self.load(), options)
+                    visual = visual.reading(self.load) if isinstance(self._content, MediaFile) else visual
                 else:
                     visual = family.fit_video(self.load(), options, max_tokens, self.presized)
                 self._fits[key] = visual

@@ -37,8 +37,7 @@ class Recent:
 
 def _held_bytes(run: Run) -> int:
     visuals = [span.visual for span in run.prompt.spans]
-    # Pillow holds an RGB pixel in four bytes.
-    originals = sum(4 * v.original.width * v.original.height for v in visuals if v.original is not None)
     logprobs = sum(len(done.tokens) for done in run.completions) * (1 + (run.params.logprobs or 0))
-    resized = sum(visual.pixels.nbytes for visual in visuals)
-    return originals + resized + _TOKEN_BYTES * len(run.prompt) + _LOGPROB_BYTES * logprobs
+    return (
+        sum(visual.nbytes for visual in visuals) + _TOKEN_BYTES * len(run.prompt) + _LOGPROB_BYTES * logprobs
+    )

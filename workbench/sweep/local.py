@@ -173,9 +173,7 @@ def _outcome(entry: _Prepared, future: Future[Completion]) -> Outcome:
 def _memory(run: Run) -> dict[int, int]:
     sizes = {id(tap): _nbytes(run, tap) for tap in _declared(run)}
     for visual in (span.visual for span in run.prompt.spans):
-        sizes[id(visual)] = visual.pixels.nbytes
-        if visual.original is not None:
-            sizes[id(visual.original)] = 4 * visual.original.width * visual.original.height
+        sizes[id(visual)] = visual.nbytes
     return sizes
 
 

@@ -11,6 +11,7 @@ import torch
 from PIL.Image import Image
 
 from workbench import samples
+from workbench.bench.table import Table
 from workbench.checks import check_int
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
@@ -76,6 +77,16 @@ def time_sweep(
             "greedy_cells": len(greedy),
             "greedy_cells_equal": sum(greedy),
         }
+
+
+def as_table(figures: Mapping[str, Any]) -> Table:
+    header = ["Cells", "llm.sweep (s)", "transformers loop (s)", "Ratio"]
+    row = [figures["cells"], figures["sweep_seconds"], figures["loop_seconds"], f"{figures['speedup']:.1f}x"]
+    note = (
+        "4 prompts, 2 budgets (1 tile and 5) and 3 temperatures, {new_tokens} tokens each, from cold caches. "
+        "{greedy_cells_equal} of the {greedy_cells} greedy cells had the same tokens on both sides."
+    )
+    return Table("A sweep on {model}, in {dtype}".format(**figures), header, [row], [note.format(**figures)])
 
 
 class _Loop:

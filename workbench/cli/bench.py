@@ -18,7 +18,7 @@ from workbench.checks import check_int
 from workbench.cli import flags
 from workbench.errors import InputError
 
-_SUITES = ("generation", "preprocessing", "scaling", "server")
+_SUITES = ("generation", "preprocessing", "scaling", "server", "sweep")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="transformers-float32, transformers-bfloat16, transformers-float16 or vllm; the first "
         "is the base",
     )
-    parser.add_argument("--rounds", type=int, default=3, help="turns that each side takes (default: 3)")
+    parser.add_argument("--rounds", type=int, help="turns in generation and preprocessing (default: 3)")
     parser.add_argument("--steps", type=int, default=16, help="decode steps to time (default: 16)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
@@ -44,7 +44,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from workbench.doctor.environment import hardware
 
-    check_int("--rounds", args.rounds, 1)
+    if args.rounds is not None and args.suite not in ("generation", "preprocessing"):
+        raise InputError(f"The {args.suite} suite runs once: leave out --rounds.")
+    args.rounds = 3 if args.rounds is None else check_int("--rounds", args.rounds, 1)
     check_int("--steps", args.steps, 1)
     if args.against is not None and args.suite != "generation":
         raise InputError(f"--against applies to the generation suite: leave it out for {args.suite}.")
@@ -56,9 +58,16 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _measure(args: argparse.Namespace, scratch: Path) -> Table:
-    from workbench.bench import generation, preprocessing, scaling
+    from workbench.bench import generation, preprocessing, scaling, sweeping
+    from workbench.models.checkpoint import LAPTOP_MODEL
 
     settings, model = flags.given(args, flags.MODEL_FLAGS), args.model
+    if args.suite == "sweep":
+        if args.shape:
+            raise InputError(
+                "The sweep suite runs SmolVLM, or another Idefics3 by --model: leave out --shape."
+            )
+        return sweeping.as_table(sweeping.time_sweep(model or LAPTOP_MODEL, settings, args.steps + 1))
     if model is None:
         folder = scratch / (args.shape or "qwen2-vl-2b")
         folder.mkdir()

@@ -66,13 +66,8 @@ class Comparison(Still, widgets.VBox):
     def _still(self) -> str:
         settings = [column.settings for column in self._columns]
         varied = [name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)]
-        headings = [
-            [
-                (name, "default" if s[name] is None else str(s[name]))
-                for name in dict.fromkeys(["prompt", *varied])
-            ]
-            for s in settings
-        ]
+        shown = dict.fromkeys(["prompt", *varied])
+        headings = [[(name, _label(name, own[name])) for name in shown] for own in settings]
         table = grid.answers(headings, [grid.Band((), [[column.tile] for column in self._columns])])
         return html.fragment(self._heading, table, grid.notes(["Run the cell for the live controls."]))
 
@@ -154,6 +149,8 @@ def _by_column(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
 def _label(name: str, value: Any) -> str:
     if value is None:
         return "default"
+    if not isinstance(value, int | float) or isinstance(value, bool) or name == "seed":
+        return str(value)
     if name == "max_pixels" and math.isqrt(int(value)) ** 2 == value:
         return f"{math.isqrt(int(value))}² px"
     return f"{value:,.10g}"

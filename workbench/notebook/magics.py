@@ -68,7 +68,11 @@ class WorkbenchMagics(Magics):
     def own_variables(self) -> Namespace:
         """Without IPython's, so that a prompt's $exit or $_ is text."""
         hidden = self.shell.user_ns_hidden
-        return {k: v for k, v in self.variables.items() if k not in hidden or hidden[k] is not v}
+        return {
+            name: value
+            for name, value in self.variables.items()
+            if not name.startswith("_") and (name not in hidden or hidden[name] is not value)
+        }
 
     @_magic(options.LOAD)
     def wb_load(self, args: argparse.Namespace) -> LLM:

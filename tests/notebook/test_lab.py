@@ -1,0 +1,175 @@
+"""The magics, both widgets and the embedded panel, in JupyterLab in headless Chromium."""
+
+import base64
+import io
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+pytest.importorskip("jupyterlab")
+pytest.importorskip("gradio")
+expect = pytest.importorskip("playwright.sync_api").expect
+
+from tests.notebook.lab import command, running_lab  # noqa: E402
+from tests.support.browser import Browser, chromium  # noqa: E402, F401
+from tests.support.scenes import find_task  # noqa: E402
+
+PICTURE, PROMPT, SHAPE = find_task(3)
+FRAMES = [PICTURE.rotate(60 * step).resize((112, 112)) for step in range(6)]
+HOSTILE = "<img src=x onerror=window.ran=1> **b** $a+b$ {7*7}"
+CELLS = {
+    "load": "%load_ext workbench\nimport workbench as wb\n%wb_load shapes --device cpu",
+    "ask": f'%%wb_ask "my scene.png" --into r\n{PROMPT}',
+    "explorer": "wb.explore(r)",
+    "several": "frames = [f'{step}.png' for step in range(6)]\n"
+    f"wb.explore(llm.ask(['my scene.png', frames], {HOSTILE!r}, max_tokens=140, ignore_eos=True), 0)",
+    "comparison": f"wb.compare(llm, 'my scene.png', {PROMPT!r}, max_pixels=[4 * 28 * 28, None])",
+    "hostile": f'%%wb_ask "my scene.png" --max-tokens 2\n{HOSTILE}',
+    "sweep": f'%%wb_sweep "my scene.png" --max-tokens 2\n{HOSTILE}\n=1+1',
+    "panel": "%wb_panel",
+    "error": "%%wb_ask missing.png\nHi",
+}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    PICTURE.save(folder / "my scene.png")
+    for step, frame in enumerate(FRAMES):
+        frame.save(folder / f"{step}.png")
+    with running_lab(folder) as started:
+        started.write("live.ipynb", CELLS.values())
+        yield started
+
+
+@pytest.fixture(scope="module")
+def profile(chromium, lab):  # noqa: F811
+    opened = Browser(chromium)
+    yield opened
+    opened.close()
+    assert (opened.outside, opened.errors) == ([], [])
+
+
+@pytest.fixture(scope="module")
+def page(lab, profile):
+    opened = lab.open(profile, "live.ipynb")
+    command(opened, "notebook:run-all-cells")
+    return opened
+
+
+def output(page, name):
+    cell = page.locator(".jp-Notebook .jp-CodeCell").nth(list(CELLS).index(name))
+    cell.scroll_into_view_if_needed()
+    return cell.locator(".jp-OutputArea")
+
+
+def assert_draws(explorer, state, looked, step=None):
+    """`state` is token, layer, head, picture and frame. The browser's map must look like Python's."""
+    from workbench.viz import draw_heat
+
+    expect(explorer).to_have_attribute("data-shown", state)
+    data = explorer.locator(".wbx-map").evaluate("canvas => canvas.toDataURL()").partition(",")[2]
+    ours = Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
+    picture, grids = (PICTURE, looked.grid[None]) if step is None else (FRAMES[2 * step], looked.grids[1])
+    limits = float(grids.min()), float(grids.max())
+
+    def distance(grid):
+        theirs = draw_heat(picture, grid, limits=limits)
+        a, b = (np.asarray(image.resize((32, 32), Image.Resampling.BOX), float) for image in (ours, theirs))
+        return np.abs(a - b).mean()
+
+    grid = grids[step or 0].numpy()
+    assert distance(grid) < min(6, distance(grid[::-1, ::-1]))
+
+
+def test_ask_leaves_one_card(page, shapes):
+    expect(output(page, "ask").locator(".wb-answer")).to_have_text([shapes.ask(PICTURE, PROMPT).text])
+    expect(output(page, "ask").locator("img")).to_be_visible()
+    expect(output(page, "error")).to_contain_text("UsageError: %%wb_ask: Cannot open 'missing.png'")
+    expect(output(page, "error")).not_to_contain_text("Traceback")
+
+
+def test_hover_click_and_choose_a_head(page, shapes):
+    result, explorer = shapes.ask(PICTURE, PROMPT), output(page, "explorer").locator(".wbx")
+    tokens = explorer.locator(".wbx-token")
+    expect(tokens).to_have_text(result.tokens)
+    expect(output(page, "explorer").locator(".wb-spare")).to_be_hidden()
+    tokens.nth(2).hover()
+    assert_draws(explorer, "2,,,0,0", result.attention(2))
+    expect(explorer.locator(".wbx-facts")).to_contain_text(f"{result.attention(2).image_share:.0%}")
+    # The map is drawn within the event itself, so no message to the kernel can be involved.
+    enter = "t => (t.dispatchEvent(new Event('pointerenter')), t.closest('.wbx').dataset.shown)"
+    assert tokens.nth(7).evaluate(enter) == "7,,,0,0"
+
+    tokens.nth(6).click()
+    explorer.get_by_label("Layer").select_option("1")
+    explorer.get_by_label("Head").select_option("2")
+    assert_draws(explorer, "6,1,2,0,0", result.attention(6, 1, 2, method="raw"))
+    explorer.locator(".wbx-heads").click(position={"x": 55, "y": 5})
+    assert_draws(explorer, "6,2,0,0,0", result.attention(6, 2, 0, method="raw"))
+
+    shades = tokens.evaluate_all("all => all.map(t => parseFloat(t.style.background.split(',')[3]))")
+    np.testing.assert_allclose(
+        shades, [0.7 * (1 - c.probability) for c in result.confidence().tokens], atol=0.02
+    )
+
+
+def test_pictures_frames_and_a_second_page(page, shapes):
+    result = shapes.ask([PICTURE, FRAMES], HOSTILE, max_tokens=140, ignore_eos=True)
+    explorer = output(page, "several").locator(".wbx")
+    expect(explorer.get_by_label("Frame")).to_be_hidden()
+    explorer.get_by_label("Layer").select_option("0")
+    explorer.get_by_label("Picture").select_option("video 1")
+    assert_draws(explorer, "0,0,,1,0", result.attention(0, 0, method="raw"), step=0)
+    explorer.get_by_label("Frame").fill("2")
+    assert_draws(explorer, "0,0,,1,2", result.attention(0, 0, method="raw"), step=2)
+    explorer.locator(".wbx-token").nth(135).click()
+    assert_draws(explorer, "135,0,,1,2", result.attention(135, 0, method="raw"), step=2)
+
+
+def test_the_comparison_follows_its_controls(page, shapes):
+    comparison = output(page, "comparison").locator(".wb-compare")
+    texts = [shapes.ask(PICTURE, PROMPT, max_pixels=n * 28 * 28).text for n in (4, 9, 64)]
+    assert len(set(texts)) == 3
+    expect(comparison.locator(".wb-answer")).to_have_text([texts[0], texts[2]])
+    comparison.get_by_role("slider").first.press("ArrowRight")
+    expect(comparison.locator(".wb-answer")).to_have_text(texts[1:])
+    comparison.get_by_label("Prompt").last.fill(f"What color is the {SHAPE.kind}?")
+    comparison.get_by_label("Prompt").last.press("Enter")
+    expect(comparison.locator(".wb-answer")).to_have_text([texts[1], SHAPE.color])
+
+
+def test_upload_ask_and_compare_in_the_embedded_panel(page, lab, shapes):
+    answer = shapes.ask(PICTURE, PROMPT).text
+    panel = output(page, "panel").frame_locator("iframe")
+    expect(panel.locator("#wb-upload [data-ready]")).to_be_attached()
+    panel.get_by_label("Add pictures or video").set_input_files(lab.folder / "my scene.png")
+    expect(panel.locator("#wb-viewer .caption b")).to_have_text("my scene.png")
+    panel.locator("#wb-composer textarea").fill(PROMPT)
+    panel.get_by_role("button", name="Ask", exact=True).click()
+    expect(panel.locator("#wb-transcript .answer:not(.writing)")).to_have_text(answer)
+
+    panel.get_by_role("tab", name="Compare").click()
+    panel.get_by_label("Prompt A").fill(PROMPT)
+    panel.get_by_label("Prompt B").fill(f"What color is the {SHAPE.kind}?")
+    panel.get_by_role("button", name="Run side by side").click()
+    expect(panel.locator(".card .answer")).to_have_text([answer, SHAPE.color])
+
+
+def test_text_stays_text(page):
+    expect(output(page, "several").locator(".wbx-prompt")).to_have_text(HOSTILE)
+    expect(output(page, "hostile").locator(".wb-prompt")).to_have_text(HOSTILE)
+    expect(output(page, "sweep").locator(".wb-asked")).to_have_text([HOSTILE, "=1+1"])
+    assert page.locator("img[src=x], mjx-container").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_a_saved_notebook_shows_stills_under_a_new_kernel(page, lab, profile):
+    command(page, "docmanager:save")
+    shutil.copy(lab.folder / "live.ipynb", lab.folder / "saved.ipynb")
+    saved = lab.open(profile, "saved.ipynb")
+    for name, pictures in ("explorer", 1), ("comparison", 2):
+        expect(output(saved, name).locator("img:visible")).to_have_count(pictures)
+        expect(output(saved, name).get_by_text("model not found")).to_be_hidden()

@@ -1,0 +1,103 @@
+"""The notebooks run, on their own model and on a Qwen checkpoint, and are stored clean."""
+
+import re
+import sys
+
+import nbformat
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+
+pytest.importorskip("nbclient")
+pytest.importorskip("anywidget")
+from tests.notebook.execute import FOLDER, execute
+
+# What each notebook's text says of its outputs, as patterns that a fresh run must show.
+CLAIMS = {
+    "1-quick-start": ["Attention for ' helmet'", "Attention for ' orange'", r"' Orange' \S+ 0\.9"],
+    "2-grounding-and-budget": [
+        r"3136 20 0 0\.[2-5]",
+        r"12544 20 0 0\.9",
+        r"50176 20 0 0\.9",
+        r"112896 20 0 0\.[5-7]",
+    ],
+    "3-prompts-and-sampling": [
+        "The sky is dark",
+        "no astronauts",
+        r"' Night' \S+ 0\.9\d+ -0\.[0-5]",
+        "constellation.*space launch rocket",
+    ],
+    "4-attention-and-interventions": [
+        r"gap \+0\.[5-9]",
+        "'circle painted over': 'black', 'elsewhere painted over': 'red'",
+        "hidden\": 'black', 'other tokens hidden': 'red'",
+        "moves most at layer 0",
+    ],
+    "5-video": [
+        r"\('right', 'left'\)",
+        "up 2 frames.{0,80}right 4 frames",
+        r"(only pair \d: right and left ?){4}",
+    ],
+    "6-why-two-runs-differ": [r" and -0\.", "first jumps at: vision block 0", "Agrees with transformers"],
+}
+ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling")
+
+
+def code_cells(notebook):
+    return [cell for cell in notebook.cells if cell.cell_type == "code"]
+
+
+def shown(notebook):
+    """The outputs' text, without markup and pictures."""
+    outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
+    texts = [output.get("text", "") for output in outputs]
+    texts += [text for o in outputs for kind, text in o.get("data", {}).items() if kind.startswith("text/")]
+    return re.sub(r"<style.*?</style>|<[a-z/][^>]*>", " ", "\n".join(texts), flags=re.DOTALL)
+
+
+def assert_clean(notebook, name):
+    text = " ".join(shown(notebook).split())
+    assert not re.search(r"/(tmp|home|root|work|Users)/|site-packages|Warning|\d%\|", text)
+    assert [claim for claim in CLAIMS[name] if not re.search(claim, text)] == []
+
+
+def test_every_notebook_is_listed():
+    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == list(CLAIMS)
+
+
+@pytest.mark.parametrize("name", CLAIMS)
+def test_it_is_stored_with_its_outputs(name):
+    path = FOLDER / f"{name}.ipynb"
+    notebook = nbformat.read(path, 4)
+    nbformat.validate(notebook)
+    cells = code_cells(notebook)
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert sum("MODEL =" in cell.source for cell in cells) == 1
+    assert ("SmolVLM" if name in ON_SMOLVLM else "shapes model") in notebook.cells[0].source
+    assert path.stat().st_size < 1_500_000 and "data:image/" in path.read_text(encoding="utf-8")
+    assert_clean(notebook, name)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.hub] * (n in ON_SMOLVLM)) for n in CLAIMS]
+)
+def test_it_runs_and_shows_what_its_text_says(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert_clean(execute(FOLDER / f"{name}.ipynb", tmp_path), name)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", CLAIMS)
+def test_it_runs_on_a_qwen_checkpoint(name, qwen_folder, tmp_path, monkeypatch):
+    """The weights are random, so a cell that looks for a word in the answer is left out."""
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # a shell takes it over
+    shell = InteractiveShell.instance()
+    try:
+        for cell in code_cells(nbformat.read(FOLDER / f"{name}.ipynb", 4)):
+            if "needs-training" not in cell.metadata.get("tags", []):
+                source = re.sub(r'MODEL = "[^"]*"', f"MODEL = '{qwen_folder.as_posix()}'", cell.source)
+                shell.run_cell(source).raise_error()
+        with shell.user_ns["llm"] as llm:
+            assert qwen_folder.name in repr(llm)
+    finally:
+        InteractiveShell.clear_instance()

@@ -71,7 +71,7 @@ class App:
         boxes = [box for column in page.column_boxes for box in column]
         shown = [page.tray, page.notice, page.viewer, page.transcript, page.comparison, page.python]
         typed = [page.prompt, page.system, *page.settings, *boxes, page.count, page.method, page.layers]
-        outputs = [*shown, page.prompt, page.ask, page.stop, *page.settings, *boxes]
+        outputs = [*shown, page.prompt, *page.settings, *boxes]
 
         def on(triggers: list[Any], handler: Callable[..., Any], mode: str = "multiple") -> None:
             options = {"show_progress": "hidden", "api_visibility": "private", "trigger_mode": mode}
@@ -137,7 +137,7 @@ class App:
         try:
             for draft in tab.ask(self._llm, text, values[page.system], boxes):
                 if draft.stream is None:
-                    yield {page.transcript: views.transcript(tab), page.notice: ""} | self._busy(True)
+                    yield {page.transcript: views.transcript(tab), page.notice: ""}
                 elif not cleared:  # only now is it sure that the request will not be refused
                     cleared = True
                     yield {page.prompt: ""}
@@ -149,7 +149,7 @@ class App:
         finally:
             self._asking.pop(request.session_hash, None)
         lost = cleared and (problem or not draft.text)
-        yield self._view(tab, problem) | self._busy(False) | ({page.prompt: text} if lost else {})
+        yield self._view(tab, problem) | ({page.prompt: text} if lost else {})
 
     def _compare(self, values: Values) -> Iterator[Values]:
         page = self._page
@@ -189,9 +189,6 @@ class App:
         except Exception as error:
             problem = _explain(error)
         yield self._view(tab, problem)
-
-    def _busy(self, busy: bool) -> Values:
-        return {self._page.ask: gr.update(visible=not busy), self._page.stop: gr.update(visible=busy)}
 
     def _view(self, tab: Tab, problem: str = "") -> Values:
         page = self._page

@@ -53,8 +53,8 @@ class Page:
                     self.prompt = gr.Textbox(
                         label="Prompt", placeholder="Ask about the picture", container=False, max_lines=4
                     )
-                    self.ask = _button("Ask", variant="primary")
-                    self.stop = _button("Stop", variant="stop", visible=False)
+                    self.ask = _button("Ask", variant="primary", elem_id="wb-ask")
+                    self.stop = _button("Stop", variant="stop", elem_id="wb-stop")
                     self.new_chat = _button("New chat")
         with gr.Row(elem_id="wb-settings"):
             self.settings = [_box(field) for field in FIELDS]

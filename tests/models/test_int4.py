@@ -5,12 +5,15 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
 
-from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
+from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import one_picture
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.oracle import Oracle
@@ -75,15 +78,19 @@ def test_weights_stay_packed(source, gptq):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path, device):
     folder, twin = quantize(source, tmp_path / "model", "gptq", act_order="own")
-    messages = [{"role": "user", "content": "Describe the small red house near the old tree. " * 8}]
-    oracle = Oracle(twin)
-    exact = oracle.generate(messages, 1)
-    oracle.model = type(oracle.model).from_pretrained(twin, dtype="float16")
-    theirs = (oracle.generate(messages, 1).logprobs - exact.logprobs).abs().max()
+    prompt = list(range(300, 400))
+
+    @torch.no_grad()
+    def theirs(dtype):
+        model = AutoModelForImageTextToText.from_pretrained(twin, dtype=dtype)
+        return model(torch.tensor([prompt])).logits[0, -1].float().log_softmax(-1)
+
     # The first chunk is many rows for a kernel, and the last is few.
     with LLM(folder, device=device, dtype="float16", max_num_batched_tokens=96) as llm:
-        [result] = llm.chat(messages, type(GREEDY)(temperature=0, max_tokens=1, logprobs=200))
-    assert logprob_error(result, exact) <= 2 * theirs
+        [result] = llm.generate({"prompt_token_ids": prompt}, replace(GREEDY, max_tokens=1, logprobs=200))
+    exact = theirs("float32")
+    error = max(abs(entry.logprob - exact[index]) for index, entry in result.outputs[0].logprobs[0].items())
+    assert error <= 2 * (theirs("float16") - exact).abs().max()
 
 
 @pytest.mark.parametrize(

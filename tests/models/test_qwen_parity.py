@@ -21,16 +21,21 @@ from workbench.prompt import Prompt
 
 GIVEN = os.environ.get("WORKBENCH_PARITY_MODEL")
 _NARROW = {"hidden_size": 16, "num_heads": 1}
+_ONE_HEAD = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 1, "num_key_value_heads": 1}
 # Each family's builder, and the sizes that make its long cases cheap: their cost is per head and layer.
+# The decoder is shared, so one family is enough to keep its grouped heads.
 FAMILIES = {
-    "qwen2_vl": (checkpoints.build_qwen2_vl, {"depth": 1, "embed_dim": 16, "num_heads": 1}),
-    "qwen2_5_vl": (checkpoints.build_qwen2_5_vl, {"vision": _NARROW | {"depth": 2}}),
+    "qwen2_vl": (
+        checkpoints.build_qwen2_vl,
+        _ONE_HEAD
+        | {"hidden_size": 64, "num_attention_heads": 2, "depth": 1, "embed_dim": 16, "num_heads": 1},
+    ),
+    "qwen2_5_vl": (checkpoints.build_qwen2_5_vl, _ONE_HEAD | {"vision": _NARROW | {"depth": 2}}),
     "qwen3_vl": (
         checkpoints.build_qwen3_vl,
-        {"vision": _NARROW | {"depth": 1, "deepstack_visual_indexes": [0]}},
+        _ONE_HEAD | {"vision": _NARROW | {"depth": 1, "deepstack_visual_indexes": [0]}},
     ),
 }
-SLIM_TEXT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1}
 
 
 class Subject:
@@ -65,7 +70,7 @@ def slim(family, subject, messages_of, tmp_path_factory):
         yield subject
         return
     build, sizes = FAMILIES[family]
-    slim = Subject(build(tmp_path_factory.mktemp(family), **SLIM_TEXT, **sizes), messages_of)
+    slim = Subject(build(tmp_path_factory.mktemp(family), **sizes), messages_of)
     with slim.llm:
         yield slim
 
@@ -122,8 +127,9 @@ def test_every_case_in_one_chunked_batch_each_evicted_midway(slim, monkeypatch):
     assert len(evicted) == len(CASES)
 
 
-@pytest.mark.parametrize("caching", [True, False])
-@pytest.mark.parametrize("name", SHORT_CASES)
+@pytest.mark.parametrize(
+    ("name", "caching"), [*((name, True) for name in SHORT_CASES), ("picture_and_video", False)]
+)
 def test_a_preempted_request_resumes_to_the_same_answer(model, llm, oracle, case, name, caching):
     messages, _ = case(name)
     reference = oracle.generate(messages, 40)

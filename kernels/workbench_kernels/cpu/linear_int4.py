@@ -21,21 +21,30 @@ from workbench_kernels.int4 import BLOCK, GROUP_SIZES, Int4Matrix
 _TILE_ROWS, _TILE_COLUMNS = (4, 4) if REGISTERS == 32 else (3, 2)
 _DEPTH = 2048  # inputs per pass, so that one tile's rows of x stay in the first-level cache
 _ROWS, _MAX_COLUMNS = 64, 256  # of a task, so that a pass over it stays in the second
-_AHEAD = 1024  # bytes
+_AHEAD = 2048  # bytes
 _TASK_WEIGHTS = 1 << 17  # the fewest worth handing to another thread
 _TASKS_PER_THREAD = 8
+
+
+def _differences(module: ir.Module) -> Value:
+    """For each zero, the sixteen codes less that zero. Loading a row leaves the vector units free."""
+    name = "int4_differences"
+    if name not in module.globals:
+        rows = [FLOATS([float(code - zero) for code in range(16)]) for zero in range(256)]
+        cgutils.global_constant(module, name, ir.ArrayType(FLOATS, len(rows))(rows))
+    return module.globals[name]
 
 
 def _widener(emit: Emitter, zero_address: Value, scale_address: Value) -> Callable[[Value], Value]:
     """From the low four bits of each lane to the weight that they stand for in one group."""
     b = emit.builder
-    zero = b.sitofp(emit.splat(b.zext(b.load(emit.pointer(zero_address, I8)), INTS.element)), FLOATS)
+    zero = b.zext(b.load(emit.pointer(zero_address, I8)), INTS.element)
     scale = emit.splat(b.load(emit.pointer(scale_address, F32)))
     if LANES == 16:
         # The group's sixteen possible weights fill one register, and a permutation looks them up.
-        table = b.fmul(b.fsub(FLOATS(list(map(float, range(16)))), zero), scale)
+        table = b.fmul(b.load(b.gep(_differences(b.module), [I64(0), zero])), scale)
         return lambda codes: emit.call("llvm.x86.avx512.permvar.sf.512", FLOATS, table, codes)
-    offset = b.fneg(b.fmul(zero, scale))
+    offset = b.fneg(b.fmul(b.sitofp(emit.splat(zero), FLOATS), scale))
     return lambda codes: emit.fma(b.sitofp(b.and_(codes, ints(15)), FLOATS), scale, offset)
 
 

@@ -1,4 +1,8 @@
-"""Vision attention on CUDA: flash-attn where it can serve, else torch's SDPA through the reference."""
+"""Vision attention on CUDA: flash-attn, else torch's own variable-length kernel, else the reference.
+
+The reference's SDPA comes last because on Hopper it goes to cuDNN, which builds a plan for each new length,
+and so for each new size of picture.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ if TYPE_CHECKING:
     from workbench_kernels.selection import Offer
 
 
-def varlen_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+def with_flash_attn(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
     from flash_attn import flash_attn_varlen_func
 
     longest = max(segments.lengths)
@@ -24,20 +28,34 @@ def varlen_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale:
     )
 
 
+def with_torch(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    head_dim, longest = q.shape[-1], max(segments.lengths)
+    if missing := -head_dim % 8:  # flash-attn pads like this by itself
+        q, k, v = (torch.nn.functional.pad(x, (0, missing)) for x in (q, k, v))
+    out = varlen_attn(q, k, v, segments.starts, segments.starts, longest, longest, scale=scale)
+    assert isinstance(out, Tensor)
+    return out[..., :head_dim].contiguous()
+
+
 def offer(device: torch.device, dtype: torch.dtype) -> Offer:
-    obstacle = _obstacle(device, dtype)
-    if obstacle:
-        return {
-            "varlen_attention": (reference.varlen_attention, Choice("reference", f"torch's SDPA: {obstacle}"))
-        }
-    return {"varlen_attention": (varlen_attention, Choice("flash-attn", "all segments in one launch"))}
-
-
-def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float16, torch.bfloat16):
-        return "flash-attn takes only float16 and bfloat16"
+        return _sdpa("flash attention takes only float16 and bfloat16")
     if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
-        return "flash-attn needs compute capability 8.0"
+        return _sdpa("flash attention needs compute capability 8.0")
+    if (absence := _why_no_package()) is None:
+        return {"varlen_attention": (with_flash_attn, Choice("flash-attn", "all segments in one launch"))}
+    if not torch.backends.cuda.is_flash_attention_available():
+        return _sdpa(f"{absence}, and this torch was built without flash attention")
+    return {"varlen_attention": (with_torch, Choice("torch", f"its variable-length kernel: {absence}"))}
+
+
+def _sdpa(reason: str) -> Offer:
+    return {"varlen_attention": (reference.varlen_attention, Choice("reference", f"torch's SDPA: {reason}"))}
+
+
+def _why_no_package() -> str | None:
     try:
         from flash_attn import flash_attn_varlen_func  # noqa: F401
     except Exception as error:  # A binary built for another torch can fail in any way.
@@ -45,6 +63,6 @@ def _obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
             return "flash-attn is not installed"
         problem = f"flash-attn is installed but does not load ({type(error).__name__}: {error})"
         remedy = f"Rebuild it for torch {torch.__version__}, or uninstall it."
-        warnings.warn(f"{problem}, so torch's SDPA serves vision attention. {remedy}", RuntimeWarning, 2)
+        warnings.warn(f"{problem}, so torch serves vision attention. {remedy}", RuntimeWarning, 2)
         return problem
     return None

@@ -125,11 +125,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
         "linear": lambda: [
             (normal(1, 272), normal(136, 272), None),
             (normal(70, 272), normal(136, 272), normal(136)),
-            (
-                normal(5, 272),
-                normal(136, 272).to(stored),
-                None,
-            ),
+            (normal(5, 272), normal(136, 272).to(stored), None),
         ],
         "linear_int4": lambda: [
             samples.linear_int4(3, 144, 1152, 128),

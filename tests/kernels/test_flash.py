@@ -1,4 +1,4 @@
-"""Choosing and calling flash-attn. Off a card, a stand-in with its signature takes its place."""
+"""Choosing and calling the kernels for vision attention. Off a card, stand-ins take their place."""
 
 import sys
 from itertools import pairwise
@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.attention.varlen
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.triton_cases import TOWERS, assert_matches
 from workbench_kernels import flash, reference
@@ -43,6 +45,30 @@ def test_the_call(installed):
     assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", (*arguments, 0.3))
 
 
+class TorchKernel(TorchDispatchMode):
+    """torch's own wrapper runs, down to the op that needs a card."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is not torch.ops.torch_attn._varlen_attn.default:
+            return function(*args, **kwargs or {})
+        given = dict(zip((argument.name for argument in function._schema.arguments), args)) | (kwargs or {})
+        assert given["query"].shape[-1] % 8 == 0 and given.get("window_size") in (None, [-1, -1])
+        self.calls += 1
+        out = stand_in(*args[:7], softmax_scale=given["scale"], causal=given.get("is_causal", False))
+        return out, torch.empty(0), torch.empty(0)
+
+
+@pytest.mark.parametrize("head_dim", [80, 20])
+def test_the_call_to_torch(head_dim):
+    *arguments, _ = Samples(torch.device("cpu"), torch.float16, 4, 4, head_dim).varlen_attention([9, 31, 4])
+    with TorchKernel() as kernel:
+        ops = SimpleNamespace(varlen_attention=flash.with_torch)
+        assert_matches(ops, "varlen_attention", (*arguments, 0.3))
+    assert kernel.calls == 1
+
+
 def test_float32_takes_sdpa(installed):
     function, choice = flash.offer(CUDA, torch.float32)["varlen_attention"]
     assert function is reference.varlen_attention and "only float16 and bfloat16" in choice.reason
@@ -56,10 +82,12 @@ def test_an_old_card_takes_sdpa(installed, monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_absence_is_no_fault(monkeypatch):
+@pytest.mark.parametrize(("built", "wanted"), [(True, flash.with_torch), (False, reference.varlen_attention)])
+def test_absence_is_no_fault(monkeypatch, built, wanted):
     monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: built)
     function, choice = flash.offer(CUDA, torch.bfloat16)["varlen_attention"]
-    assert function is reference.varlen_attention and "not installed" in choice.reason
+    assert function is wanted and "not installed" in choice.reason
 
 
 @pytest.mark.parametrize(
@@ -72,17 +100,18 @@ def test_a_broken_install_is_reported(tmp_path, monkeypatch, source, cause):
     monkeypatch.delitem(sys.modules, "flash_attn", raising=False)
     with pytest.warns(RuntimeWarning, match=f"{cause}.*Rebuild"):
         function, choice = flash.offer(CUDA, torch.bfloat16)["varlen_attention"]
-    assert function is reference.varlen_attention and cause in choice.reason
+    assert function is not flash.with_flash_attn and cause in choice.reason
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("geometry", TOWERS)
-def test_flash_attn_on_a_card(geometry, dtype):
-    pytest.importorskip("flash_attn")
-    assert_matches(
-        flash, "varlen_attention", Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
-    )
+@pytest.mark.parametrize("geometry", [*TOWERS, (4, 4, 20)])
+@pytest.mark.parametrize("function", [flash.with_flash_attn, flash.with_torch])
+def test_on_a_card(function, geometry, dtype):
+    if function is flash.with_flash_attn:
+        pytest.importorskip("flash_attn")
+    arguments = Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
+    assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", arguments)
 
 
 @pytest.mark.gpu

@@ -3,7 +3,12 @@
 That shows whatever a step bakes in outside attention. tests/kernels shows the same for the Triton launches.
 """
 
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +19,7 @@ from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture
 from workbench import LLM
 from workbench.engine import config
-from workbench.engine.graphs import DecodeGraphs
+from workbench.engine.graphs import CudaRecorder, DecodeGraphs
 from workbench_kernels import reference
 
 
@@ -144,6 +149,54 @@ def test_a_graph_that_replays_wrongly_is_given_up_with_a_warning(qwen_folder, qw
         pytest.warns(UserWarning, match="replay differs"),
     ):
         assert llm.generate(ids(5), GREEDY)[0].text == qwen.generate(ids(5), GREEDY)[0].text
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """torch.cuda's functions for streams and graphs, which check their arguments and do nothing."""
+    made = mock.Mock()
+    for name in "graph_pool_handle", "current_stream", "stream", "graph":
+        setattr(made, name, mock.create_autospec(getattr(torch.cuda, name)))
+    made.stream.return_value = mock.MagicMock()
+    monkeypatch.setattr("workbench.engine.graphs.torch", mock.Mock(cuda=made))
+    return made
+
+
+def test_engines_take_turns_to_capture_and_nothing_is_collected_meanwhile(cuda):
+    events = []
+
+    @contextmanager
+    def capture(*_, **__):
+        events.append(("begin", gc.isenabled()))
+        time.sleep(0.05)
+        yield
+        events.append(("end", gc.isenabled()))
+
+    cuda.graph.side_effect = capture
+    with ThreadPoolExecutor(3) as engines:
+        list(engines.map(lambda _: CudaRecorder()(lambda: None), range(3)))
+    assert events == [("begin", False), ("end", False)] * 3 and gc.isenabled()
+
+
+def test_a_failed_capture_returns_to_the_engines_stream(cuda):
+    cuda.graph.return_value = mock.MagicMock(**{"__exit__.side_effect": RuntimeError("invalidated")})
+    with pytest.raises(RuntimeError, match="invalidated"):
+        CudaRecorder()(lambda: None)
+    assert cuda.stream.return_value.__exit__.call_args.args[0] is RuntimeError
+    cuda.current_stream.return_value.wait_stream.assert_called_once_with(cuda.Stream.return_value)
+    assert gc.isenabled()
+
+
+@pytest.mark.gpu
+def test_two_engines_record_graphs_side_by_side(qwen_folder, qwen):
+    prompts = [ids(5 + row, row) for row in range(9)]
+    params = [replace(GREEDY, max_tokens=3 + 2 * row) for row in range(9)]
+    with (
+        with_graphs(qwen_folder, "cuda") as first,
+        with_graphs(qwen_folder, "cuda") as second,
+        ThreadPoolExecutor(2) as callers,
+    ):
+        list(callers.map(lambda llm: assert_same(llm, qwen, prompts, params), [first, second]))
 
 
 @pytest.mark.gpu

@@ -4,11 +4,13 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -21,6 +23,8 @@ from tests.support.checkpoints import build_qwen2_vl, build_qwen3_vl
 from tests.support.oracle import Oracle
 from tests.support.quantized import SIZES, quantize
 from workbench import LLM, EngineError, InputError, SamplingParams
+from workbench.engine.parallel.group import Group
+from workbench.engine.parallel.workers import Workers
 from workbench.engine.runner import Runner
 from workbench.taps import SITES, Capture, Edit, Knockout
 
@@ -209,6 +213,35 @@ def test_a_worker_that_cannot_start_is_reported(source, monkeypatch):
     monkeypatch.setattr(sys, "executable", "false")
     with pytest.raises(EngineError, match="loading, rank 1 died with exit code 1"):
         LLM(source, device="cpu", tensor_parallel_size=2)
+
+
+def test_a_worker_that_dies_while_the_group_forms_is_reported(source, monkeypatch):
+    """NCCL would wait for it for ever."""
+    before, over = set(psutil.Process().children()), threading.Event()
+
+    def never_forms(*_):
+        for worker in set(psutil.Process().children()) - before:
+            worker.kill()
+        over.wait(PATIENCE)
+        over.set()
+
+    monkeypatch.setattr("workbench.engine.parallel.workers.Group", never_forms)
+    with pytest.raises(EngineError, match="rank 1 was killed"):
+        LLM(source, device="cpu", tensor_parallel_size=2)
+    assert not over.is_set()
+    over.set()
+
+
+def test_a_collective_that_nccl_gave_up_on_stops_the_model():
+    states = torch._C._distributed_c10d.ErrorType
+    workers, group = Workers([]), Group.__new__(Group)
+    group._on_cards, workers._group = True, group
+    group._backend = mock.Mock(**{"get_error.side_effect": [states.SUCCESS, states.TIMEOUT]})
+    workers.check()
+    with pytest.raises(EngineError, match=r"NCCL gave up on a collective \(TIMEOUT\)"):
+        workers.check()
+    workers.close()
+    group._backend.abort.assert_called_once()
 
 
 def test_a_refusal_on_rank_0_leaves_no_worker(source, tmp_path):

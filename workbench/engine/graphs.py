@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import threading
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,6 +24,8 @@ Forward = Callable[[Tensor, PagedBatch], Tensor]
 Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]]]
 
 _LARGEST_BUCKET = 512
+# torch allows one capture at a time in a process, however many engines it holds.
+_CAPTURING = threading.Lock()
 
 
 def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool) -> str | None:
@@ -41,16 +46,32 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], object]]:
-        # cuBLAS sets itself up per stream, which has to happen before the capture.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            function()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        graph = torch.cuda.CUDAGraph()
-        # Other threads, such as a notebook's own, may go on using the card meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            output = function()
+        own = torch.cuda.current_stream()
+        self._stream.wait_stream(own)
+        try:
+            # After a failed capture, `torch.cuda.graph` alone would leave this thread on the side stream.
+            with _sole_capture(), torch.cuda.stream(self._stream):
+                function()  # cuBLAS sets itself up per stream, which has to happen before the capture
+                graph = torch.cuda.CUDAGraph()
+                # Other threads, such as a notebook's own, may go on launching work meanwhile.
+                with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                    output = function()
+        finally:
+            own.wait_stream(self._stream)
         return output, graph.replay
+
+
+@contextmanager
+def _sole_capture() -> Iterator[None]:
+    """The collector is paused too: freeing an old graph or a dropped model would spoil the capture."""
+    with _CAPTURING:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @dataclass

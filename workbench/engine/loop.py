@@ -143,13 +143,22 @@ class Engine:
     # Everything below runs on the engine's thread.
 
     def _serve(self) -> None:
-        if self._runner.device.type == "cuda":
-            torch.cuda.set_device(self._runner.device)
-        with torch.no_grad():
-            while self._read_inbox():
-                self._step()
+        reason = "The model was closed while this request was running."
+        try:
+            if self._runner.device.type == "cuda":
+                torch.cuda.set_device(self._runner.device)
+            with torch.no_grad():
+                while self._read_inbox():
+                    self._step()
+        except Exception as error:
+            # Recovery itself has failed, as it may after a CUDA fault. Nobody must be left waiting.
+            reason = f"The engine has stopped ({type(error).__name__}: {error}): load the model again."
+            self.close()
+            for message in iter(self._inbox.get, None):
+                with suppress(Exception):
+                    message()
         for job in list(self._jobs.values()):
-            self._finish(job, EngineError("The model was closed while this request was running."))
+            self._finish(job, EngineError(reason))
         del self._runner
 
     def _read_inbox(self) -> bool:

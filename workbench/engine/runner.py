@@ -89,9 +89,8 @@ class Runner:
         logits = self.model.logits(hidden, self.ops)
         for row, job in enumerate(jobs):
             if job.tapper is not None and "logits" in job.tapper.sites:
-                logits[row] = job.tapper.apply("logits", 0, logits[row : row + 1], np.array([len(job) - 1]))[
-                    0
-                ]
+                own = slice(row, row + 1)
+                logits[own] = job.tapper.apply("logits", 0, logits[own], np.array([len(job) - 1]))
         top = max(job.request.params.logprobs or 0 for job in jobs)
         return summarise(logits, sample(logits, jobs), top)
 

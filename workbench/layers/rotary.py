@@ -53,9 +53,8 @@ class Rotary:
 
 def patch_angles(cells: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:
     """A vision tower's cos and sin, from int64 [patches, 2] rows and columns: half the channels each."""
-    angles = (cells[..., None].float() * inverse_frequencies(theta, head_dim // 2).to(cells.device)).flatten(
-        1
-    )
+    frequencies = inverse_frequencies(theta, head_dim // 2).to(cells.device)
+    angles = (cells[..., None].float() * frequencies).flatten(1)
     return angles.cos(), angles.sin()
 
 

@@ -133,7 +133,7 @@ class _Store:
             return self.pooled / count if self.pool == "mean" else self.pooled
         rank = np.cumsum(self.seen) - 1
         widest = max((values.shape[1:] for _, values in self.pieces), key=lambda shape: shape[-1])
-        whole = torch.zeros(count, *widest)
+        whole = torch.zeros(count, *widest, dtype=torch.float32)
         while self.pieces:
             indices, values = self.pieces.pop()
             whole[torch.from_numpy(rank[indices]), ..., : values.shape[-1]] = values

@@ -37,7 +37,7 @@ class VisionPass:
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> Tensor:
     """uint8 [..., 3] to the compute dtype, on the pixels' device, rounding as transformers does."""
-    shift, scale = (torch.tensor([mean, std]) * 255).to(pixels.device)
+    shift, scale = (torch.tensor([mean, std], dtype=torch.float32) * 255).to(pixels.device)
     return pixels.float().sub_(shift).div_(scale).to(dtype)
 
 

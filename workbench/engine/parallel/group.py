@@ -80,6 +80,11 @@ class Group:
             whole[:, cut.held] = x
         return self.sum(whole)
 
+    def fault(self) -> str | None:
+        """NCCL gives up on a collective in the background, and leaves wrong values. gloo raises at once."""
+        state = self._backend.get_error().name if self._on_cards else "SUCCESS"
+        return None if state == "SUCCESS" else f"NCCL gave up on a collective ({state})"
+
     def abort(self) -> None:
         """From any thread, release a card that waits for a dead rank. gloo notices closed sockets itself."""
         if self._on_cards:

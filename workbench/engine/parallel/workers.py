@@ -11,6 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
@@ -86,7 +87,7 @@ class Workers:
         meeting = Meeting(os.path.join(self._folder, "store"), len(self._pipes) + 1)
         with self._guard():
             self._send(meeting)
-            self._group = Group(meeting.store_path, 0, meeting.ranks, device)
+            self._group = self._meet(meeting, device)
         return reports
 
     @contextmanager
@@ -99,6 +100,8 @@ class Workers:
             yield self._group
 
     def check(self) -> None:
+        if self._failure is None and self._group is not None and (fault := self._group.fault()):
+            self._fail(fault)
         if self._failure is not None:
             raise EngineError(f"This model has stopped, because {self._failure}. Load it again.")
 
@@ -138,6 +141,23 @@ class Workers:
         self.processes.append(process)
         with suppress(OSError):  # `connect` says what became of it
             ours.send(setup)
+
+    def _meet(self, meeting: Meeting, device: torch.device) -> Group:
+        """On a thread of its own, since a group that is still forming cannot be told of a death."""
+        made: Future[Group] = Future()
+
+        def make() -> None:
+            try:
+                made.set_result(Group(meeting.store_path, 0, meeting.ranks, device))
+            except Exception as error:
+                made.set_exception(LostContactError(str(error)))
+
+        maker = threading.Thread(target=make, name="workbench-meeting", daemon=True)
+        maker.start()
+        while maker.is_alive():
+            self.check()
+            maker.join(0.1)
+        return made.result()
 
     def _send(self, message: object) -> None:
         try:

@@ -1,12 +1,10 @@
 """GPTQ and AWQ checkpoints, against transformers on the weights that they stand for."""
 
-import os
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +15,7 @@ from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import one_picture
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.oracle import Oracle
+from tests.support.published import PUBLISHED, needs_published
 from tests.support.quantized import DECODER, SIZES, edit_config, quantize
 from workbench import LLM, InputError
 from workbench.layers.slots import slots_of
@@ -34,13 +33,6 @@ def source(tmp_path_factory):
 @pytest.fixture
 def gptq(source, tmp_path):
     return quantize(source, tmp_path / "gptq", "gptq")[0]
-
-
-@pytest.fixture
-def published():
-    if "WORKBENCH_PUBLISHED" not in os.environ:
-        pytest.skip("set WORKBENCH_PUBLISHED to a folder of the releases' metadata")
-    return Path(os.environ["WORKBENCH_PUBLISHED"])
 
 
 @pytest.mark.parametrize(
@@ -139,12 +131,13 @@ def test_damaged_tensors_are_refused(gptq, name, change, message):
         LLM(gptq)
 
 
+@needs_published
 @pytest.mark.parametrize("release", ["Qwen2-VL-2B-Instruct-AWQ", "Qwen2-VL-72B-Instruct-GPTQ-Int4"])
-def test_published_configs_want_the_published_tensors(published, tmp_path, release):
-    shutil.copyfile(next((published / release).glob("config*.json")), tmp_path / "config.json")
-    shutil.copy(published / "Qwen2-VL-2B-Instruct-AWQ/preprocessor_config.json", tmp_path)
+def test_published_configs_want_the_published_tensors(tmp_path, release):
+    shutil.copyfile(next((PUBLISHED / release).glob("config*.json")), tmp_path / "config.json")
+    shutil.copy(PUBLISHED / "Qwen2-VL-2B-Instruct-AWQ/preprocessor_config.json", tmp_path)
     family = family_of(Checkpoint.find(tmp_path))
-    listed = re.findall(r"^([^#\s]+) \[(.*)\]", (published / release / "tensor_names.txt").read_text(), re.M)
+    listed = re.findall(r"^([^#\s]+) \[(.*)\]", (PUBLISHED / release / "tensor_names.txt").read_text(), re.M)
     stored = {
         name.format(i=index): tuple(map(int, shape.split(",")))
         for name, shape in listed
@@ -157,9 +150,10 @@ def test_published_configs_want_the_published_tensors(published, tmp_path, relea
     assert {name: slot.shape for name, slot in slots.items()} == wanted
 
 
+@needs_published
 @pytest.mark.parametrize("method", ["gptq", "awq"])
-def test_stand_ins_for_the_published_2b(published, tmp_path, method):
-    folder, script = tmp_path / "model", published.parent / "make_standin.py"
+def test_stand_ins_for_the_published_2b(tmp_path, method):
+    folder, script = tmp_path / "model", PUBLISHED.parent / "make_standin.py"
     subprocess.run([sys.executable, script, "Qwen2-VL-2B-Instruct", folder, "--quantize", method], check=True)
     messages = one_picture(tmp_path)
     reference = Oracle(tmp_path / "model-dequantized").generate(messages, STEPS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -51,12 +52,12 @@ class Checkpoint:
 
     @property
     def weight_files(self) -> list[Path]:
-        """Safetensors where a checkpoint has both formats."""
+        """In transformers' order of preference. Saving one file over shards leaves their index behind."""
         for single in "model.safetensors", "pytorch_model.bin":
-            if shards := self.read_json(f"{single}.index.json").get("weight_map"):
-                return [self.folder / name for name in sorted(set(shards.values()))]
             if (self.folder / single).is_file():
                 return [self.folder / single]
+            if shards := self.read_json(f"{single}.index.json").get("weight_map"):
+                return [self.folder / name for name in sorted(set(shards.values()))]
         return [self.folder / "model.safetensors"]
 
     @cached_property
@@ -69,7 +70,7 @@ class Checkpoint:
     @cached_property
     def text_config(self) -> dict[str, Any]:
         """The decoder's settings, which older releases keep at the top level."""
-        levels = self.config, self.config.get("text_config", {})
+        levels = self.config, self.config.get("text_config") or {}
         # Either level may say so, while the other holds a stale default.
         tied = any(level.get("tie_word_embeddings") for level in levels)
         return levels[0] | levels[1] | {"tie_word_embeddings": tied}
@@ -92,6 +93,17 @@ class Checkpoint:
             if isinstance(template := self.read_json(name).get("chat_template"), str):
                 return template
         raise InputError(f"{self.name!r} has no chat template: add one, or pass a raw prompt to generate().")
+
+    def check_image_steps(self, resample: int) -> None:
+        """Refuse an image processor that prepares pictures otherwise. `resample` is Pillow's number."""
+        steps = {"do_rescale": True, "rescale_factor": 1 / 255, "do_normalize": True, "resample": resample}
+        for key, ours in steps.items():
+            if (theirs := self.image_config.get(key)) is not None and not math.isclose(
+                theirs, ours, rel_tol=1e-6
+            ):
+                raise InputError(
+                    f"The image processor of {self.name!r} has {key}={theirs!r}; only {ours!r} is supported."
+                )
 
     def read_json(self, name: str) -> dict[str, Any]:
         """A metadata file, or an empty dict if the checkpoint has none of that name."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,8 @@ class Family(ABC):
     # What stands for a picture or a video in a rendered prompt, and what to write in a raw one.
     placeholders: ClassVar[Mapping[Kind, str]]
     raw_placeholders: ClassVar[Mapping[Kind, str]]
+    # For a placeholder of several tokens, the one that never stands outside it.
+    placeholder_marks: ClassVar[Mapping[Kind, str]] = {}
     # Opens a turn, and so shows that a raw prompt is already in the chat format.
     turn_marker: ClassVar[str] = "<|im_start|>"
     # Special tokens that belong to the text of an answer.
@@ -77,6 +80,9 @@ class Family(ABC):
         return encode_chat(
             turns, self.checkpoint.chat_template, self.tokenizer, self.answer_markup, **variables
         )
+
+    def template_reads(self, variable: str) -> bool:
+        return variable in re.findall(r"\w+", self.checkpoint.chat_template)
 
     def stored_tensors(self) -> dict[str, Stored]:
         """The checkpoint's tensors, not yet read, under our model's names."""

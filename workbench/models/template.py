@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import secrets
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
 from workbench.errors import InputError
 from workbench.models.tokenizer import Tokenizer
+
+_TEXT_ONLY = (
+    "It seems to be a template for text alone: copy the base model's chat_template.json "
+    "or chat_template.jinja into the checkpoint."
+)
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ def encode_chat(
 
     shield = Shield(tokenizer, answer_markup)
 
-    def content(turn: Turn) -> str | list[dict[str, str]]:
+    def content(turn: Turn) -> list[dict[str, str]]:
         parts = []
         for kind, run in groupby(turn.parts, key=lambda part: part.kind):
             if kind in ("image", "video"):
@@ -90,4 +95,21 @@ def encode_chat(
         )
     except (TemplateError, ValueError) as error:
         raise InputError(f"The chat template refused these messages: {error}") from error
+    except TypeError as error:
+        raise InputError(f"The chat template failed ({error}). {_TEXT_ONLY}") from error
+    _check_rendered(messages, rendered)
     return shield.encode(rendered)
+
+
+def _check_rendered(messages: Sequence[Mapping[str, Any]], rendered: str) -> None:
+    """Qwen3-VL's template drops any system message but the first. Others trim answers, on purpose."""
+    if all(str(message["content"]) in rendered for message in messages):
+        raise InputError(f"The chat template printed each message's list of parts. {_TEXT_ONLY}")
+    for number, message in enumerate(messages, 1):
+        texts = (part.get("text", "").strip() for part in message["content"])
+        if message["role"] == "system" and not all(text in rendered for text in texts):
+            warnings.warn(
+                f"The chat template left out message {number}, a system message: "
+                "put its text in the first message, or in a user's.",
+                stacklevel=2,
+            )

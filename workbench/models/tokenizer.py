@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -45,7 +46,12 @@ class Tokenizer:
 
         if not any((checkpoint.folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
             raise InputError(f"{checkpoint.name!r} has no tokenizer.json: save the tokenizer there too.")
-        loaded = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        try:
+            loaded = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"A tokenizer file of {checkpoint.name!r} is not valid JSON ({error}): download it again."
+            ) from error
         decoder = type(loaded.backend_tokenizer.decoder).__name__
         if decoder != "ByteLevel":
             raise InputError(

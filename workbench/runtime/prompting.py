@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,12 +37,13 @@ class PromptBuilder:
         ids = self._tokenize(query, kinds)
         places = self._find_placeholders(ids, kinds)
         if places is None and isinstance(query.body, Chat | str):
-            raise self._mismatch(ids, kinds)
+            raise self._mismatch(ids, kinds, isinstance(query.body, Chat))
         visuals, expansions = self._fit(query, 0 if places is None else len(ids))
         if places is None:
             if (places := _find_expanded(ids, expansions)) is None:
                 raise self._mismatch(ids, kinds)
             expansions = [replace(e, token_ids=ids[places[i]], lead="") for i, e in enumerate(expansions)]
+        self._check_marks(ids, places.values())
         prompt = _assemble(self.family.tokenizer, ids, places, visuals, expansions)
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
@@ -98,7 +98,7 @@ class PromptBuilder:
         for name in given.keys() - {"add_generation_prompt", "continue_final_message"}:
             if name in ("messages", *self.family.tokenizer.template_tokens):
                 raise InputError(f"chat_template_kwargs cannot set {name!r}, which is supplied: remove it.")
-            if name not in re.findall(r"\w+", self.family.checkpoint.chat_template):
+            if not self.family.template_reads(name):
                 warnings.warn(f"chat_template_kwargs: the chat template does not use {name!r}.", stacklevel=2)
                 del variables[name]
         return variables
@@ -130,15 +130,32 @@ class PromptBuilder:
             places[item] = place
         return None if unplaced else places
 
-    def _mismatch(self, ids: list[int], kinds: Sequence[Kind]) -> InputError:
-        found = Counter(kind for _, allowed in self._placeholders_in(ids) for kind in allowed)
-        wrong = [kind for kind in (*kinds, *self.family.placeholders) if found[kind] != kinds.count(kind)]
-        kind = wrong[0] if wrong else kinds[0]
-        places = _counted(found[kind], f"{kind} placeholder")
+    def _mismatch(self, ids: list[int], kinds: Sequence[Kind], templated: bool = False) -> InputError:
+        # In some families a video takes a picture's placeholder, so both are counted by its spelling.
+        spelling = self.family.placeholders
+        found = Counter(spelling[allowed[0]] for _, allowed in self._placeholders_in(ids))
+        given = Counter(spelling[kind] for kind in kinds)
+        kind = next(kind for kind in (*kinds, *spelling) if found[spelling[kind]] != given[spelling[kind]])
+        places, items = found[spelling[kind]], given[spelling[kind]]
+        noun = kind if items == kinds.count(kind) else "item"
+        remedy = f"write {self.family.raw_placeholders[kind]} once per {noun}"
+        if templated and places < items:
+            remedy = "the chat template left some out, so put media in user messages only"
         return InputError(
-            f"The prompt has {places} but {_counted(kinds.count(kind), kind)}: "
-            f"write {self.family.raw_placeholders[kind]} once per {kind}."
+            f"The prompt has {_counted(places, f'{kind} placeholder')} but {_counted(items, noun)}: {remedy}."
         )
+
+    def _check_marks(self, ids: list[int], places: Iterable[slice]) -> None:
+        """Part of a placeholder, such as <img>path</img>, would leave the model answering about nothing."""
+        inside = [token for place in places for token in ids[place]]
+        for kind, mark in self.family.placeholder_marks.items():
+            token = self.family.tokenizer.special_ids[mark]
+            if ids.count(token) > inside.count(token):
+                raise InputError(
+                    f"The prompt has {mark} with no {kind} for it: write "
+                    f"{self.family.raw_placeholders[kind]} once per {kind}, "
+                    "and pass each in multi_modal_data."
+                )
 
     def _fit(self, query: Query, text_tokens: int) -> tuple[list[Visual], list[Expansion]]:
         """Pictures first, so that the videos can share what is left of the context."""

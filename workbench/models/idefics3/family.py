@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 
 from workbench import media
 from workbench.layers.activation import activation
@@ -51,6 +51,7 @@ class Idefics3(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, processor = checkpoint.config, checkpoint.image_config
+        checkpoint.check_image_steps(Resampling.LANCZOS.value)
         self.spec = DecoderSpec.from_config(checkpoint.text_config)
         self._vision = vision = _VISION_DEFAULTS | config["vision_config"]
         self.tower_spec = TowerSpec(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 
 from workbench import media
+from workbench.errors import InputError
 from workbench.grounding import Box, Point, parse_tagged
 from workbench.layers.activation import activation
 from workbench.models.checkpoint import Checkpoint
@@ -35,6 +36,8 @@ class Qwen2VL(Family):
     grounding_prompt: ClassVar[str | None] = (
         "Please provide the bounding box coordinate of the region this sentence describes: {}"
     )
+    # Where the config has no mrope_section. Without any, rows and columns would have no positions.
+    default_sections: ClassVar[tuple[int, ...]] = (16, 24, 24)
     # Quantised releases leave these out.
     vision_defaults: ClassVar[Mapping[str, Any]] = {
         "depth": 32,
@@ -49,9 +52,17 @@ class Qwen2VL(Family):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.spec = DecoderSpec.from_config(checkpoint.text_config, qkv_bias=True)
+        checkpoint.check_image_steps(Resampling.BICUBIC.value)
+        spec = DecoderSpec.from_config(checkpoint.text_config, qkv_bias=True)
+        sections = spec.rope.sections or self.default_sections
+        if len(sections) != 3 or sum(sections) != spec.head_dim // 2:
+            raise InputError(
+                f"mrope_section is {list(sections)}, but a head has {spec.head_dim // 2} rotary frequencies: "
+                "give three counts with that sum in config.json."
+            )
+        self.spec = replace(spec, rope=replace(spec.rope, sections=sections))
         self.vision = vision = {**self.vision_defaults, **checkpoint.config["vision_config"]}
-        self.tower_theta: float = vision.get("rope_parameters", {}).get("rope_theta", 1e4)
+        self.tower_theta: float = (vision.get("rope_parameters") or {}).get("rope_theta", 1e4)
         width, mlp_width = self.tower_widths()
         self.tower_spec = TowerSpec(
             depth=vision["depth"],

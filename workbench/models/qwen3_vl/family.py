@@ -32,6 +32,8 @@ _TOWER_NAMES = {
 class Qwen3VL(Qwen2VL):
     # Each frame pair gets its own start and end, so the template's pair is part of the placeholder.
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": "<|image_pad|>", "video": _START + _PAD + _END}
+    placeholder_marks: ClassVar[Mapping[Kind, str]] = {"video": _PAD}
+    default_sections = (24, 20, 20)
     grounding_prompt = (
         'Locate every object that matches the description "{}" in the image. '
         "Report bbox coordinates in JSON format."

@@ -37,6 +37,7 @@ class QwenVL(Family):
     # A video takes a picture's place, so that `fit_video` is reached and can say why it is refused.
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": _PICTURE, "video": _PICTURE}
     raw_placeholders = placeholders
+    placeholder_marks: ClassVar[Mapping[Kind, str]] = {"image": "<img>"}
     answer_markup = frozenset(BOX_TAGS)
     grounding_prompt = "框出图中{}的位置"  # "Box where ... is in the picture", as in the makers' README
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {"image": frozenset(), "video": frozenset()}
@@ -46,6 +47,10 @@ class QwenVL(Family):
         config = checkpoint.config
         if "visual" not in config:
             raise InputError(f"{checkpoint.name!r} is a Qwen without a vision tower: load Qwen-VL-Chat.")
+        if config.get("quantization_config"):
+            raise InputError(
+                f"{checkpoint.name!r} is a quantised Qwen-VL, which is not supported: load Qwen-VL-Chat."
+            )
         for key, value in _FIXED.items():
             if config.get(key, value) != value:
                 raise InputError(f"config.json has {key}={config[key]!r}; only {value!r} is supported.")
@@ -102,11 +107,6 @@ class QwenVL(Family):
 
     def encode_chat(self, turns: Sequence[Turn], **variables: Any) -> list[int]:
         """ChatML, which the release builds in code. Role, newline and content are tokenized apart."""
-        opens, continues = (
-            variables.pop(f, False) for f in ("add_generation_prompt", "continue_final_message")
-        )
-        if variables:
-            raise InputError(f"Qwen-VL-Chat has no chat template to take {', '.join(variables)}: remove it.")
         start, end, newline = self.tokenizer.encode("<|im_start|><|im_end|>\n")
 
         def header(role: str) -> list[int]:
@@ -115,7 +115,12 @@ class QwenVL(Family):
         ids: list[int] = []
         for turn in turns if turns[0].role == "system" else (_SYSTEM, *turns):
             ids += [*header(turn.role), *self._content(turn), end, newline]
-        return ids[:-2] if continues else ids + header("assistant") * opens
+        if variables.get("continue_final_message"):
+            return ids[:-2]
+        return ids + header("assistant") if variables.get("add_generation_prompt") else ids
+
+    def template_reads(self, variable: str) -> bool:
+        return False
 
     def fit_image(self, image: Image, options: MediaOptions) -> Visual:
         """The view is the grid of the queries' positions. What each token looks at is in `token_map`."""

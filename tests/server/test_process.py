@@ -133,4 +133,4 @@ def test_mistakes_are_reported_in_one_line_before_the_model_loads(capsys, monkey
     assert "not a folder" in refusal("--port=0", f"--allowed-local-media-path={tmp_path / 'none'}")
     assert "api_key" in refusal("--port=0", "--api-key=")
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    assert "pip install 'vlm-workbench[server]'" in refusal("--port=0")
+    assert "pip install '.[server]'" in refusal("--port=0")

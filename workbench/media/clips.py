@@ -12,8 +12,9 @@ from PIL import Image, ImageSequence
 
 from workbench.errors import InputError
 from workbench.media import arrays, limits
+from workbench.media.cautions import caution
 from workbench.media.image import load_image, normalised, open_picture
-from workbench.media.resize import thread_count
+from workbench.media.resize import resize_picture, thread_count
 from workbench.media.sampling import DEFAULT_FPS, Timeline
 from workbench.media.source import MediaFile
 
@@ -21,13 +22,14 @@ Frames = Generator[np.ndarray, None, None]
 
 # Browsers show an animation's frame for 100 ms if it asks for 10 ms or less.
 _TOO_BRIEF_MS, _USUAL_MS = 10, 100
+_UNNOTICED_STRETCH = 1.05
 
 
 @dataclass(frozen=True)
 class Clip:
     name: str
     size: tuple[int, int]
-    """The upright (width, height) of the frames."""
+    """The upright (width, height) of the frames. In a list of pictures, that of the first."""
     timeline: Timeline
     frames: Callable[[Sequence[int]], Frames]
     """Yields upright uint8 [height, width, 3] frames for indices that strictly increase."""
@@ -37,7 +39,7 @@ def read_frames(
     clip: Clip,
     indices: Sequence[int],
     size: tuple[int, int] | None = None,
-    resize: Callable[[np.ndarray], np.ndarray] = lambda frame: frame,
+    resize: Callable[[np.ndarray, tuple[int, int]], np.ndarray] = resize_picture,
 ) -> np.ndarray:
     """uint8 [frames, height, width, 3]. Frames are resized as they arrive, so few are ever held whole."""
     width, height = size or clip.size
@@ -51,7 +53,7 @@ def read_frames(
     distinct, starts, counts = np.unique(indices, return_index=True, return_counts=True)
 
     def store(frame: np.ndarray, start: int, count: int) -> None:
-        result[start : start + count] = resize(frame)
+        result[start : start + count] = resize(frame, (width, height))
 
     threads = thread_count()
     pending: deque[Future[None]] = deque()
@@ -106,6 +108,11 @@ def to_rgb(frame: np.ndarray) -> np.ndarray:
     )
 
 
+def is_distorted(stretch: float) -> bool:
+    """Whether a picture that is made this many times as wide would look wrong."""
+    return max(stretch, 1 / stretch) > _UNNOTICED_STRETCH
+
+
 def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
     name = f"<list of {len(pictures)} frames>"
 
@@ -118,12 +125,15 @@ def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
     first = load(0)
 
     def frames(indices: Sequence[int]) -> Frames:
+        told = False
         for index in indices:
             picture = load(index) if index else first
-            if picture.size != first.size:
-                raise InputError(
-                    f"Frame {index} of the video is {picture.width}x{picture.height}, but frame 0 is "
-                    f"{first.width}x{first.height}. Give frames of one size, or pass them as pictures."
+            if not told and is_distorted(picture.width * first.height / (picture.height * first.width)):
+                told = True
+                caution(
+                    f"Frame {index} of the video is {picture.width}x{picture.height}, and is stretched to "
+                    f"the shape of frame 0, {first.width}x{first.height}. "
+                    "Crop them alike, or pass them as pictures."
                 )
             yield np.asarray(picture)
 

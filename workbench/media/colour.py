@@ -2,16 +2,17 @@
 
 import functools
 import io
-import warnings
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from workbench.media import arrays
+from workbench.media.cautions import caution
 
 WHITE = (255, 255, 255)
-_TIFF_BITS_PER_SAMPLE = 258
+_TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _TIFF_WHITE_IS_ZERO = 258, 262, 0
+_TWELVE_BITS, _SIXTEEN_BITS = 4095, 65535
 # The many sRGB profiles in circulation differ by rounding. Applying them would only add noise.
 _SRGB_TOLERANCE = 2
 
@@ -43,14 +44,21 @@ def _in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def _to_eight_bits(image: Image.Image, name: str) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    values = np.asarray(image)
-    if getattr(image, "tag_v2", {}).get(_TIFF_BITS_PER_SAMPLE) == (12,):
-        white = 4095
+    values, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    if tags.get(_TIFF_BITS_PER_SAMPLE) == (12,):
+        white = _TWELVE_BITS
     elif image.mode == "I" and (image.format == "PPM" or (values.min() >= 0 and 255 < values.max() < 65536)):
-        white = 65535
+        white = _SIXTEEN_BITS
     else:
         white = arrays.white_level(values, name)
-    grey = Image.fromarray(arrays.to_uint8(values, white))
+    if white == _SIXTEEN_BITS and 0 < (peak := values.max()) <= _TWELVE_BITS:
+        caution(
+            f"{name} reaches only {peak:,} of its 65,535 levels, so it looks nearly blank. "
+            "If it holds fewer than 16 bits, pass an array scaled to 0..1."
+        )
+    levels = arrays.to_uint8(values, white)
+    # Pillow inverts these only up to 8 bits.
+    grey = Image.fromarray(255 - levels if tags.get(_TIFF_PHOTOMETRIC) == _TIFF_WHITE_IS_ZERO else levels)
     if "transparency" in image.info:
         grey.putalpha(Image.fromarray(values != image.info["transparency"]))
     return grey
@@ -62,7 +70,7 @@ def _profile_transform(profile: bytes, mode: str, name: str) -> Any:
     try:
         return _cached_transform(profile, mode)
     except (ImageCms.PyCMSError, OSError, TypeError):
-        warnings.warn(f"{name} has an unreadable colour profile, and is read as sRGB.", stacklevel=2)
+        caution(f"{name} has an unreadable colour profile, and is read as sRGB.")
         return None
 
 

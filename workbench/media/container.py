@@ -29,6 +29,8 @@ class Packets:
     """Seconds per unit of pts."""
     last_duration: float
     stated_rate: float | None
+    pixel_aspect: float
+    """A stored pixel's width over its height."""
     damage: str | None
 
     @property
@@ -56,8 +58,10 @@ def open_stream(file: MediaFile) -> Iterator[Any]:
             file.open() as stream,
             av.open(stream, "r", format=demuxer, options=options, metadata_errors="ignore") as container,
         ):
+            # The first stream may be a thumbnail, whether or not it is marked as one.
             cover = av.stream.Disposition.attached_pic
-            video = next((s for s in container.streams.video if not s.disposition & cover), None)
+            ranked = container.streams.best("video"), *container.streams.video
+            video = next((s for s in ranked if s is not None and not s.disposition & cover), None)
             if video is None:
                 raise InputError(f"{file.name} has no video stream; it may be sound only. Give a video.")
             if video.codec_context is None:
@@ -107,6 +111,10 @@ def scan(file: MediaFile) -> Packets:
             if promised - found > _LENGTH_SLACK_SECONDS and stream.frames != len(pts):
                 damage = f"it ends after {found:.1f} of {promised:.1f} s"
         rate = stream.average_rate or stream.guessed_rate
+        if stream.container.format.name in ("h264", "hevc"):
+            # With no container, FFmpeg reports 25 frames a second whatever the stream itself says.
+            rate = stream.codec_context.framerate or rate
+        pixel_aspect = float(stream.sample_aspect_ratio or 1)
     return Packets(
         np.array(pts, np.int64),
         np.array(key, bool),
@@ -114,6 +122,7 @@ def scan(file: MediaFile) -> Packets:
         tick,
         last_ticks * tick,
         float(rate) if rate else None,
+        pixel_aspect,
         damage,
     )
 

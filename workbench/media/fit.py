@@ -14,7 +14,7 @@ from workbench.media.colour import WHITE
 from workbench.media.image import load_image
 from workbench.media.options import Budget, MediaOptions
 from workbench.media.reading import resolve_video, sample_source, with_clip
-from workbench.media.resize import resize_frame, resize_image
+from workbench.media.resize import resize_frame, resize_image, resize_picture
 from workbench.media.sampling import MIN_FRAMES, Sample, Timeline
 from workbench.media.sizing import Sizing, frame_sizing, picture_sizing, shrunk_sizing
 from workbench.media.source import MediaFile
@@ -82,9 +82,12 @@ def fit_video(
         sample, sizing = _plan(source, clip, options, budget, max_tokens, presized, extra_per_pair)
         indices = sample.paired
         # qwen-vl-utils resizes listed pictures with Pillow and decoded frames with torch, which round apart.
-        resize = _resize_picture if isinstance(source, list | tuple) else resize_frame
+        resize = resize_picture if isinstance(source, list | tuple) else resize_frame
         pixels = read_frames(
-            clip, indices, sizing.size, lambda frame: resize(_padded(frame, sizing.extent), sizing.size)
+            clip,
+            indices,
+            sizing.size,
+            lambda frame, size: resize(_padded(frame, clip.size, sizing.extent), size),
         )
         width, height = source.source_size if isinstance(source, Video) else clip.size
         extent = (
@@ -185,10 +188,8 @@ def _costly_settings(options: MediaOptions) -> str:
     return " or ".join(f"{name}={given[name]}" for name in names if name in given) or "nframes or max_pixels"
 
 
-def _resize_picture(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    return resize_image(Image.fromarray(frame), size, Image.Resampling.BICUBIC)
-
-
-def _padded(frame: np.ndarray, extent: tuple[int, int]) -> np.ndarray:
-    below, right = extent[1] - frame.shape[0], extent[0] - frame.shape[1]
-    return np.pad(frame, ((0, below), (0, right), (0, 0)), constant_values=255) if below or right else frame
+def _padded(frame: np.ndarray, size: tuple[int, int], extent: tuple[int, int]) -> np.ndarray:
+    if extent == size:
+        return frame
+    margins = (0, extent[1] - size[1]), (0, extent[0] - size[0]), (0, 0)
+    return np.pad(resize_picture(frame, size), margins, constant_values=255)

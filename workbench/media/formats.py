@@ -23,10 +23,9 @@ _PICTURES = {
 }
 
 _VIDEOS = {
-    "mov": rb"....(ftyp|styp|moov|mdat|free|wide|skip)",
+    "mov": rb"....(ftyp(?!crx )|styp|moov|mdat|free|wide|skip)",
     "matroska": rb"\x1a\x45\xdf\xa3",
     "avi": rb"RIFF....AVI",
-    "mpegts": rb"(G.{187}){3}|(....G.{187}){3}",
     "mpeg": rb"\0\0\x01\xba",
     "mpegvideo": rb"\0\0\x01\xb3",
     "flv": rb"FLV\x01",
@@ -35,13 +34,17 @@ _VIDEOS = {
     "mxf": rb"\x06\x0e\x2b\x34",
     "ivf": rb"DKIF",
     "yuv4mpegpipe": rb"YUV4MPEG2",
+    "dv": rb"\x1f\x07\0[\x3f\xbf]",
     "hevc": rb"\0\0\0?\x01[\x40\x46]\x01",
     "h264": rb"\0\0\0?\x01[\x06\x09\x27\x47\x67]",
+    # Last, since it is the loosest: a capture may begin in the middle of a packet.
+    "mpegts": rb"(G.{187}){3}|(....G.{187}){3}|.{1,187}(G.{187}){4}",
 }
 
 _OTHERS = {
     "an SVG drawing. Export it as PNG": rb"(?i)\s*(<\?xml.*)?<svg",
     "a web page, perhaps an error page. Download the file itself": rb"(?i)\s*<(!doctype|html|\?xml)",
+    "a camera's raw file. Export it as JPEG": rb"....ftypcrx |FUJIFILMCCD-RAW|IIR[OS]|IIU\0",
     "a PDF. Render its pages as pictures": rb"%PDF",
     "a playlist, and those are never followed. Pass the video itself": rb"#EXTM3U|ffconcat",
     "a Git LFS pointer. Run `git lfs pull`": rb"version https://git-lfs",

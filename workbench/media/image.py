@@ -2,7 +2,6 @@
 
 import contextlib
 import struct
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ from PIL import ExifTags, Image
 
 from workbench.errors import InputError
 from workbench.media import arrays, formats, limits
+from workbench.media.cautions import caution
 from workbench.media.colour import to_srgb
 from workbench.media.source import MediaFile, resolve
 
@@ -75,6 +75,10 @@ def open_picture(file: MediaFile) -> Iterator[Image.Image]:
 def normalised(image: Image.Image, name: str, *, copy: bool = True) -> Image.Image:
     """The current frame, upright and in sRGB, with no metadata that could be applied a second time."""
     limits.check_pixels(name, image.size)
+    if _is_preview(image):
+        raise InputError(
+            f"{name} looks like a camera's raw file, of which only a preview can be read. Export it as JPEG."
+        )
     image.load()
     turn = _UPRIGHT.get(_orientation(image, name))
     result = to_srgb(image, name)
@@ -87,11 +91,17 @@ def normalised(image: Image.Image, name: str, *, copy: bool = True) -> Image.Ima
     return result
 
 
+def _is_preview(image: Image.Image) -> bool:
+    """DNG, NEF and others are TIFFs that open on a reduced copy, and keep the sensor's data below it."""
+    tags = getattr(image, "tag_v2", {})
+    return bool(tags.get(ExifTags.Base.NewSubfileType, 0) & 1) and ExifTags.Base.SubIFDs in tags
+
+
 def _orientation(image: Image.Image, name: str) -> int:
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except _DECODE_ERRORS:
-        warnings.warn(f"{name} has unreadable EXIF data, and is taken to be upright.", stacklevel=2)
+        caution(f"{name} has unreadable EXIF data, and is taken to be upright.")
         return 1
 
 
@@ -118,7 +128,8 @@ def _decoding(name: str) -> Iterator[None]:
         raise InputError(f"{name}: {error} Scale it down, or raise PIL.Image.MAX_IMAGE_PIXELS.") from error
     except (*_DECODE_ERRORS, AssertionError) as error:
         raise InputError(
-            f"{name} cannot be decoded ({error}). It is damaged, cut short or closed: get it again."
+            f"{name} cannot be decoded ({error}). If it is damaged, cut short or closed, get it again. "
+            "If it opens elsewhere, save it as PNG."
         ) from error
 
 

@@ -4,7 +4,6 @@ The quick way trusts the packets' times and decodes only what the chosen frames 
 whose packets do not match its frames is decoded from end to end instead.
 """
 
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
@@ -13,13 +12,16 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.media import limits
-from workbench.media.clips import Clip, Frames, to_rgb
+from workbench.media.cautions import caution
+from workbench.media.clips import Clip, Frames, is_distorted, to_rgb
 from workbench.media.container import NO_TIME, Packets, open_stream, packets_of
 from workbench.media.sampling import Timeline
 from workbench.media.source import MediaFile
 
 _FALLBACK_RATE = 25.0
 _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
+# WebM stores transparency beside the frames, where FFmpeg's own VP8 and VP9 decoders do not look.
+_ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
 class PacketsMislead(Exception):
@@ -36,7 +38,7 @@ def indexed_clip(file: MediaFile, packets: Packets) -> Clip:
     shown = np.flatnonzero(packets.shown)
     places = shown[np.argsort(packets.pts[shown])]
     with closing(_decode_places(file, packets, places[:1])) as decoded:
-        converter = _Converter(file.name, next(decoded))
+        converter = _Converter(file.name, next(decoded), packets.pixel_aspect)
 
     def frames(indices: Sequence[int]) -> Frames:
         with closing(_decode_places(file, packets, places[list(indices)])) as decoded:
@@ -52,15 +54,12 @@ def decoded_clip(file: MediaFile, packets: Packets, damage: str | None) -> Clip:
     converter, found = None, []
     faults = [fault for fault in (packets.damage, damage) if fault]
     for frame in _decode_all(file, faults):
-        converter = converter or _Converter(file.name, frame)
+        converter = converter or _Converter(file.name, frame, packets.pixel_aspect)
         found.append(NO_TIME if frame.pts is None else frame.pts)
     if converter is None:
         raise InputError(f"{file.name} has no frame that can be decoded. Copy it again, or re-encode it.")
     if faults:
-        warnings.warn(
-            f"{file.name} is damaged ({faults[0]}). Using the {len(found)} frames that could be decoded.",
-            stacklevel=2,
-        )
+        caution(f"{file.name} is damaged ({faults[0]}). Using the {len(found)} frames that could be decoded.")
     pixels = converter.pixels
 
     def frames(indices: Sequence[int]) -> Frames:
@@ -190,7 +189,12 @@ def _decode_all(file: MediaFile, faults: list[str]) -> Generator[Any, None, None
 
 
 def _decoder(stream: Any) -> Any:
+    import av
+
     decoder = stream.codec_context
+    has_alpha = any(key.lower() == "alpha_mode" and value == "1" for key, value in stream.metadata.items())
+    if has_alpha and (name := _ALPHA_DECODERS.get(decoder.name)) in av.codecs_available:
+        decoder = av.CodecContext.create(name, "r")
     # A stream may grow past the size in its header.
     decoder.options = {"max_pixels": str(min(int(limits.PIXELS.value), 2**31 - 1))}
     return decoder
@@ -199,7 +203,7 @@ def _decoder(stream: Any) -> Any:
 class _Converter:
     """Turns decoded frames into upright RGB at the size of the first."""
 
-    def __init__(self, name: str, first: Any) -> None:
+    def __init__(self, name: str, first: Any, pixel_aspect: float) -> None:
         from av.video.reformatter import VideoReformatter
 
         limits.check_pixels(name, (first.width, first.height))
@@ -214,10 +218,14 @@ class _Converter:
         self._steps = -1 if down < 0 else 1, -1 if across < 0 else 1
         self.size = (first.height, first.width) if self._transposed else self._stored
         if transfer := _HDR_TRANSFERS.get(getattr(first, "color_trc", 0)):
-            warnings.warn(
+            caution(
                 f"{name} is HDR ({transfer}) and is read without tone mapping, so it looks pale. "
-                "Export it as SDR if colour matters.",
-                stacklevel=2,
+                "Export it as SDR if colour matters."
+            )
+        if is_distorted(pixel_aspect):
+            caution(
+                f"{name} has pixels {pixel_aspect:.2f} times as wide as they are tall. It is read as stored, "
+                "so shapes look distorted. Export it with square pixels if shape matters."
             )
 
     def pixels(self, frame: Any) -> np.ndarray:

@@ -70,6 +70,11 @@ def _rows_first(old: tuple[int, int], new: tuple[int, int]) -> bool:
     return lost_height <= 0 or (lost_height <= 2 * lost_width and old[1] <= 100 * old[0])
 
 
+def resize_picture(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """A uint8 [height, width, 3] frame at `size`, as Pillow resizes it."""
+    return frame if frame.shape[:2] == size[::-1] else resize_image(Image.fromarray(frame), size)
+
+
 def resize_frame(frame: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """A uint8 [height, width, 3] frame at `size`, as torchvision resizes it: bicubic in float32."""
     import torch

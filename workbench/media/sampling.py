@@ -1,13 +1,13 @@
 """Choose which frames of a video to show."""
 
 import math
-import warnings
 from dataclasses import dataclass
 
 import numpy as np
 
 from workbench.errors import InputError
 from workbench.media import limits
+from workbench.media.cautions import caution
 from workbench.media.options import MediaOptions
 
 DEFAULT_FPS = 2.0
@@ -158,10 +158,9 @@ def _count_at_rate(name: str, seconds: float, available: int, options: MediaOpti
         return None
     wanted = min(max(seconds * (options.fps or DEFAULT_FPS), fewest), available)
     if options.fps and not options.max_frames and _even_floor(wanted) > most:
-        warnings.warn(
+        caution(
             f"{name} has {int(wanted):,} frames at fps={options.fps:g}; taking {most}, "
-            "the default max_frames. Set max_frames or nframes for more.",
-            stacklevel=2,
+            "the default max_frames. Set max_frames or nframes for more."
         )
     return _even_floor(min(wanted, most))
 

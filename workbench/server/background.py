@@ -26,7 +26,9 @@ _KEEP_ALIVE_SECONDS = 75
 
 def require_extra() -> None:
     if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
-        raise InputError(f"The server needs {', '.join(missing)}: run pip install 'vlm-workbench[server]'.")
+        raise InputError(
+            f"The server needs {', '.join(missing)}: run pip install '.[server]' in the vlm-workbench folder."
+        )
 
 
 def bind(host: str, port: int) -> socket.socket:

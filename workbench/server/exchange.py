@@ -113,9 +113,11 @@ class _Exchange:
     async def _answer(self, data: bytes) -> None:
         service = self._service
         body, queries = await service.on_worker(lambda: self._read(data))
-        runs = [await service.prepare(query, self._id) for query in queries]
+        cautions: list[str] = []
+        runs = [await service.prepare(query, self._id, cautions) for query in queries]
+        self._notes += [ascii(message[:200]) for message in cautions]
         shape = ChatReply if self._chat else TextReply
-        reply = shape(self._id, service.model_name(body.model), body, service.runtime.tokenizer)
+        reply = shape(self._id, service.model_name(body.model), body, service.runtime.tokenizer, cautions)
         runs = await self._generate(runs, reply if body.stream else None)
         if body.stream:
             await self._send_events(reply.closing(runs), last=True)

@@ -27,8 +27,11 @@ class Reply(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request_id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request_id: str, model: str, body: Body, tokenizer: Tokenizer, cautions: Sequence[str]
+    ) -> None:
         self._head = {"id": request_id, "created": int(time.time()), "model": model}
+        self._cautions = list(cautions)
         self._body = body
         self._tokenizer = tokenizer
 
@@ -68,6 +71,7 @@ class Reply(ABC):
             choice["finish_reason"], choice["stop_reason"] = done.finish_reason, done.stop_reason
             choice["boxes"] = [_region(region) for region in regions if isinstance(region, Box)]
             choice["points"] = [_region(region) for region in regions if isinstance(region, Point)]
+            choice["warnings"] = self._cautions
             if self._body.return_token_ids:
                 choice["prompt_token_ids"] = finished.prompt.token_ids
         return choice
@@ -113,8 +117,10 @@ class ChatReply(Reply):
 class TextReply(Reply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request_id: str, model: str, body: Body, tokenizer: Tokenizer) -> None:
-        super().__init__(request_id, model, body, tokenizer)
+    def __init__(
+        self, request_id: str, model: str, body: Body, tokenizer: Tokenizer, cautions: Sequence[str]
+    ) -> None:
+        super().__init__(request_id, model, body, tokenizer, cautions)
         # By choice, the characters so far. One can span several tokens, and so several chunks.
         self._lengths: Counter[int] = Counter()
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+from workbench.errors import EngineError
+from workbench.media.cautions import collecting
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
 from workbench.runtime.run import Run
@@ -38,6 +40,11 @@ class Service:
     def check_open(self) -> None:
         if self.runtime.engine.closed:
             raise Refusal(503, "The model has been closed: load and serve it again.")
+        if self.runtime.workers is not None:
+            try:
+                self.runtime.workers.check()
+            except EngineError as error:
+                raise Refusal(503, str(error)) from None
 
     def model_name(self, asked: str | None) -> str:
         if asked is not None and asked not in self.names:
@@ -62,11 +69,15 @@ class Service:
     async def on_worker(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._workers.submit(work))
 
-    async def prepare(self, query: Query, request_id: str) -> Run:
+    async def prepare(self, query: Query, request_id: str, cautions: list[str]) -> Run:
+        """What the loader has to say about the media is added to `cautions`."""
+
+        def prepare() -> Run:
+            with collecting(cautions):
+                return replace(Run.prepare(self.runtime, query), id=request_id)
+
         pool = self._decoders if query.media else self._workers
-        return replace(
-            await asyncio.wrap_future(pool.submit(Run.prepare, self.runtime, query)), id=request_id
-        )
+        return await asyncio.wrap_future(pool.submit(prepare))
 
     def close(self) -> None:
         for pool in self._workers, self._decoders:

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -145,3 +146,29 @@ def test_a_folder_is_its_pictures_or_its_metadata(shapes, rows):
         assert list(sweep.df["media"]) == ["0.png", "1.png", "2.png", "3.png", "10"]
     rows.rename(folder / "metadata.csv")
     assert [row.prompt for row in read_dataset(folder)] == [find_task(seed)[1] for seed in range(4)]
+
+
+def test_nan_is_an_empty_cell_and_never_reaches_the_saved_json():
+    table = pd.DataFrame({"prompt": ["a", None], "expected": [None, "b"], "score": [float("nan"), 1]})
+    records = [row | {"ids": np.array([1, np.inf]), "n": np.int64(3)} for row in table.to_dict("records")]
+    first, second = read_dataset(records)
+    assert (first.expected, second.prompt) == (None, None)
+    assert first.columns == {"score": None, "ids": [1, None], "n": 3}
+
+
+def test_a_template_never_reaches_the_model_unfilled_in_silence(shapes):
+    dataset = [{"prompt": "a", "hint": "b"}, {"prompt": "c"}, {"prompt": "", "hint": "d"}]
+    with pytest.warns(UserWarning) as said:
+        sweep = shapes.sweep(dataset=dataset, prompt="{prompt}:{hint}:{hnit}", max_tokens=1)
+    assert [cell.question for cell in sweep[:2]] == ["a:b:{hnit}", "c::{hnit}"]
+    assert sweep[2].error == "Row 3 has no prompt: fill it in."
+    assert any("gets {hnit} as written" in str(w.message) and w.filename == __file__ for w in said)
+
+
+def test_a_box_in_thousandths_is_pointed_out(shapes, scene):
+    with pytest.warns(
+        UserWarning, match=r"row 1 reaches past its picture: \(100, 200, 900, 950\) on 640x480"
+    ):
+        sweep = shapes.sweep(scene[0], "a", expected=[100, 200, 900, 950], max_tokens=1, max_pixels=BUDGET)
+    assert "reaches past" in sweep.notes[0]
+    assert not shapes.sweep(scene[0], "a", expected=[0, 0, 641, 482], max_tokens=1, max_pixels=BUDGET).notes

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from dataclasses import astuple
 from pathlib import Path
 
 import pandas as pd
@@ -14,11 +15,14 @@ from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests.support.agreement import stats
+from workbench.models.checkpoint import Checkpoint
 from workbench.samples import shapes_model
 from workbench.sweep import driver
+from workbench.sweep.provenance import fingerprint
 
 BUDGETS = [16 * 28 * 28, 36 * 28 * 28]
 AXES = {"max_pixels": BUDGETS, "temperature": [0, 1.0], "max_tokens": 30}
+SAMPLED = {"temperature": 2, "seed": 1, "max_tokens": 3, "ignore_eos": True}
 # Written by release 0.1.0. Never regenerate it: every later release must open these very bytes.
 VERSION_1 = Path(__file__).with_name("saved-v1")
 
@@ -233,3 +237,56 @@ def test_what_is_not_a_readable_run_is_refused(shapes, tmp_path):
             shapes.sweep(prompt="a", out=newer)
     with pytest.raises(wb.InputError, match="is a file"):
         shapes.sweep(prompt="a", out=newer / "run.json")
+
+
+def test_a_header_or_an_answer_that_lacks_a_key_is_reported(tmp_path):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    (run / "cells.jsonl").write_bytes((run / "cells.jsonl").read_bytes().replace(b'"timings"', b'"t"', 1))
+    with pytest.warns(UserWarning, match="holds 5 of"), pytest.warns(UserWarning, match="Line 3 .* damaged"):
+        assert len(wb.load_run(run).df) == 5
+    (run / "run.json").write_text((run / "run.json").read_text().replace('"axes"', '"a"'))
+    with pytest.raises(wb.InputError, match="damaged: it has no 'axes'"):
+        wb.load_run(run)
+
+
+def test_a_file_that_has_gone_keeps_its_answer_and_stops_no_other(shapes, rows, tmp_path, computed):
+    asked = {"dataset": rows, "out": tmp_path / "run", "max_tokens": 30}
+    first = shapes.sweep(max_pixels=BUDGETS[0], **asked)
+    away = rows.with_name("1.png").rename(tmp_path / "1.png")
+    with pytest.warns(UserWarning, match="1 of 8 cells failed"), pytest.warns(match="no longer be read"):
+        second = shapes.sweep(max_pixels=BUDGETS, **asked)
+    assert (second[2].timings, second[2].scores) == (first[1].timings, first[1].scores)
+    assert not isinstance(second[2], wb.Result) and "1.png" in second[3].error
+    away.rename(rows.with_name("1.png"))
+    assert shapes.sweep(max_pixels=BUDGETS, **asked).df["error"].isna().all()
+    assert len(computed) == len(set(computed)) == 8
+
+
+def test_mending_a_row_leaves_the_others_their_ids(shapes, scene, tmp_path, computed):
+    asked = {"prompt": "a", "max_tokens": 1, "max_pixels": BUDGETS[0], "out": tmp_path / "run"}
+    with pytest.warns(UserWarning, match="1 of 2 cells failed"):
+        shapes.sweep(dataset=[{"media": "gone.png"}, {"media": []}], **asked)
+    shapes.sweep(dataset=[{"media": scene[0]}, {"media": []}], **asked)
+    assert len(computed) == 2
+
+
+def test_a_template_that_was_edited_in_the_tokenizers_config_is_noticed(tmp_path):
+    checkpoint, found = Checkpoint("model", tmp_path), set()
+    for template in "ab":
+        (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+        found.add(fingerprint(checkpoint))
+    assert len(found) == 2
+
+
+def test_a_loaded_cell_has_its_outputs_and_says_how_to_look_inside(shapes, tmp_path):
+    shapes.sweep(prompt="a", logprobs=[None, 0, 3], out=tmp_path, **SAMPLED)
+    for cell, count in zip(wb.load_run(tmp_path), [None, 0, 3], strict=True):
+        [saved], [alone] = cell.outputs, shapes.ask(None, "a", logprobs=count, **SAMPLED).outputs
+        assert (saved.text, saved.token_ids, saved.finish_reason) == (alone.text, alone.token_ids, "length")
+        assert (saved.logprobs is None) == (count is None)
+        for ours, theirs in zip(saved.logprobs or [], alone.logprobs or [], strict=True):
+            assert {k: astuple(v) for k, v in ours.items()} == {
+                k: (pytest.approx(v.logprob, abs=1e-4), v.rank, v.decoded_token) for k, v in theirs.items()
+            }
+    with pytest.raises(AttributeError, match="call the sweep again"):
+        cell.attention("a")

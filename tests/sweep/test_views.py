@@ -125,3 +125,15 @@ def test_the_command_prints_a_datasets_means(rows, capsys):
 def test_the_command_refuses_before_it_loads_a_model(arguments, message, capsys):
     assert main(["sweep", "--model", "no/such-model!", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_joined_runs_share_a_band_only_where_they_ask_the_same(shapes):
+    red, blue = (Image.new("RGB", (56, 56), color) for color in ("red", "blue"))
+    first, second = (
+        shapes.sweep(
+            dataset=[{"image": picture, "prompt": prompt} for picture, prompt in asked], max_tokens=1
+        )
+        for asked in ([(red, "a"), (red, "b"), (red, "c")], [(red, "a"), (blue, "b"), (red, "another")])
+    )
+    page = Page(str(first.join(second).grid()))
+    assert page.tags.count("tr") == 1 + 5 and "another" in page.text

@@ -40,6 +40,10 @@ def answer_record(run: Run) -> Record:
     }
     if run.params.logprobs:
         record["top_logprobs"] = [token.top for token in done.tokens]
+    if run.params.logprobs is not None:
+        # So that the alternatives can be read with no tokenizer.
+        tables = result.outputs[0].logprobs or []
+        record["decoded"] = {token: entry.decoded_token for table in tables for token, entry in table.items()}
     if done.scores:
         record["prompt_logprobs"] = [[t.token_id, t.logprob, t.rank, t.top] for t in done.scores]
     # As it will read back, so that a live sweep and a loaded one cannot differ.
@@ -72,6 +76,7 @@ class LiveCell(Cell, Result):
         )
         return replace(run, id=task.id, prepare_seconds=answer["timings"]["prepare"]).answered([done])
 
+    __getattr__ = object.__getattribute__  # it lacks nothing that Cell's would explain
     draw = Result.draw
     _repr_html_ = Result._repr_html_
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import fields
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from PIL import Image
@@ -15,6 +16,8 @@ from workbench.viz import draw_boxes, html
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from workbench.outputs import CompletionOutput
 
 
 class Cell:
@@ -69,6 +72,25 @@ class Cell:
     def token_ids(self) -> list[int]:
         return list(self._answer.get("token_ids", []))
 
+    @cached_property
+    def outputs(self) -> list[CompletionOutput]:
+        """The answer in vLLM's shape. Empty if the cell failed."""
+        from workbench.outputs import CompletionOutput, Logprob
+
+        if not (answer := self._answer):
+            return []
+        tables = None
+        if decoded := answer.get("decoded"):
+            tables = []
+            tops = answer.get("top_logprobs") or [()] * len(self.token_ids)
+            for chosen, logprob, rank, top in zip(self.token_ids, answer["logprobs"], answer["ranks"], tops):
+                table = {chosen: Logprob(logprob, rank, decoded[str(chosen)])}
+                for place, (token, value) in enumerate(top, 1):
+                    table.setdefault(token, Logprob(value, place, decoded[str(token)]))
+                tables.append(table)
+        ending = answer["finish_reason"], answer["stop_reason"]
+        return [CompletionOutput(0, self.text, self.token_ids, sum(answer["logprobs"]), tables, *ending)]
+
     @property
     def boxes(self) -> list[Box]:
         """In pixels of the upright original. With several pictures, of the last."""
@@ -113,6 +135,16 @@ class Cell:
         return draw_boxes(
             picture.resize(self._source_size, Image.Resampling.LANCZOS), self.boxes, self.points
         )
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or hasattr(type(self), name):
+            return object.__getattribute__(self, name)
+        cause = (
+            f"it failed. {self.error}"
+            if self.error
+            else "it was read from a saved run. To look inside it, call the sweep again with the same out=."
+        )
+        raise AttributeError(f"This cell has no {name!r}: {cause}")
 
     def __repr__(self) -> str:
         return f"Cell(error={self.error!r})" if self.error else f"Cell(text={self.text!r})"

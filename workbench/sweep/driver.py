@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Sequence
 from contextlib import closing
 from importlib.util import find_spec
 from typing import Any
@@ -21,10 +20,11 @@ from workbench.sweep.effects import idle_axes
 from workbench.sweep.folder import Record, RunFolder, Scratch
 from workbench.sweep.local import Outcome, answer_all
 from workbench.sweep.plan import Task, plan_sweep
-from workbench.sweep.provenance import check_resumable, describe_capture, describe_model, describe_session
+from workbench.sweep.provenance import describe_capture, describe_model, describe_session
 from workbench.sweep.results import Sweep
+from workbench.sweep.resume import take_up
 from workbench.sweep.saved import SavedRun
-from workbench.sweep.scores import Scorer
+from workbench.sweep.scores import Scorer, stray_boxes
 
 
 def run_sweep(
@@ -48,7 +48,7 @@ def run_sweep(
     if workers is not None and executor != "ray":
         raise InputError(f"workers={workers!r} needs executor='ray': add that, or remove workers.")
     if executor == "ray" and find_spec("ray") is None:
-        raise InputError("executor='ray' needs Ray: run pip install 'vlm-workbench[ray]'.")
+        raise InputError("executor='ray' needs Ray: run pip install '.[ray]' in the vlm-workbench folder.")
     workers = None if workers is None else check_int("workers", workers, 1)
     captures = declarations(capture or ())
     if any(declared.out is not None for declared in captures):
@@ -71,11 +71,11 @@ def run_sweep(
     }
 
     with folder.locked():
-        answers = _take_up(folder, header, plan.tasks)
-        tasks = {task.id: task.seeded(header["seed"]) for task in plan.tasks}
+        planned, answers = take_up(folder, header, plan.tasks)
+        tasks = {task.id: task.seeded(header["seed"]) for task in planned}
 
         def cell(record: Record) -> Cell:
-            if "answer" not in record:
+            if "answer" not in record or not tasks[record["id"]].has_inputs:
                 return Cell(record, folder)
             return LiveCell(record, folder, runtime, tasks[record["id"]])
 
@@ -116,29 +116,9 @@ def run_sweep(
     run = SavedRun(folder, folder.read_header(), ordered, cell)
     if errors:
         warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
-    for message in idle_axes(run):
+    for message in *stray_boxes(run), *idle_axes(run):
         warnings.warn(message, stacklevel=3)
     return Sweep([run])
-
-
-def _take_up(folder: RunFolder, header: Record, tasks: Sequence[Task]) -> dict[str, Record]:
-    """The answers that the folder holds already, by cell. The header takes over its seed and sessions."""
-    if not folder.exists():
-        return {}
-    saved = folder.read_header()
-    answered = [record for record in folder.read_cells() if "answer" in record]
-    if not answered:
-        return {}
-    check_resumable(folder.path, saved, header, answered, tasks)
-    header["seed"] = saved["seed"]
-    answers = {
-        record["id"]: record["answer"]
-        for record in answered
-        if not record["answer"].get("captured") or folder.activations(record["id"]).is_file()
-    }
-    has_work = any(task.id not in answers and "error" not in task.record for task in tasks)
-    header["sessions"] = saved["sessions"] + (header["sessions"] if has_work else [])
-    return answers
 
 
 def _save_files(folder: RunFolder, outcome: Outcome) -> None:

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,15 @@ from workbench.errors import InputError
 FORMAT, VERSION = "vlm-workbench-run", 1
 Record = dict[str, Any]  # one line of cells.jsonl
 
-_REQUIRED = {"id": str, "index": int, "row": int, "media": list, "prompt": str, "asked": dict}
+_HEADER = {"model": dict, "axes": list, "cells": int, "seed": int, "sessions": list}
+_CELL = {"id": str, "index": int, "row": int, "media": list, "prompt": str, "asked": dict}
+_ANSWER = {
+    **dict.fromkeys(("tokens", "token_ids", "logprobs", "ranks", "boxes", "points"), list),
+    **dict.fromkeys(("text", "finish_reason", "input_digest"), str),
+    "prompt_tokens": int,
+    "settings": dict,
+    "timings": dict,
+}
 
 
 class SaveError(OSError):
@@ -64,6 +72,8 @@ class RunFolder:
                 f"{self.path} is in version {header.get('version')!r} of the format, and this release reads "
                 f"up to version {VERSION}: upgrade vlm-workbench."
             )
+        if lacking := _lacking(header, _HEADER):
+            raise InputError(f"{self._header} is damaged: it has no {lacking[0]!r}. Restore it from a copy.")
         return header
 
     def read_cells(self) -> list[Record]:
@@ -170,5 +180,13 @@ def _parse(line: bytes) -> Record | None:
         record = json.loads(line)
     except ValueError:
         return None
-    whole = isinstance(record, dict) and all(isinstance(record.get(k), t) for k, t in _REQUIRED.items())
-    return record if whole and ("answer" in record or "error" in record) else None
+    if _lacking(record, _CELL):
+        return None
+    whole = not _lacking(record["answer"], _ANSWER) if "answer" in record else "error" in record
+    return record if whole else None
+
+
+def _lacking(found: Any, kinds: Mapping[str, type]) -> list[str]:
+    return [
+        k for k, kind in kinds.items() if not (isinstance(found, dict) and isinstance(found.get(k), kind))
+    ]

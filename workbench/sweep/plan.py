@@ -18,7 +18,7 @@ from workbench.errors import InputError
 from workbench.params import SAMPLING_NAMES
 from workbench.runtime.parsing import from_question
 from workbench.runtime.query import MEDIA_NAMES, MediaItem, Query
-from workbench.sweep.dataset import Row, fill_in, read_dataset, read_expected
+from workbench.sweep.dataset import Row, fill_in, read_dataset, read_expected, unfilled
 from workbench.sweep.folder import Record, Scratch
 from workbench.sweep.inputs import Input
 
@@ -36,6 +36,11 @@ class Task:
     settings: Mapping[str, Any]  # for `llm.ask`, the system prompt included
     record: Record = field(default_factory=dict)  # what is saved, apart from the answer
     seed: int = 0  # serves if the settings have none
+
+    @property
+    def has_inputs(self) -> bool:
+        """False if its row names a file that cannot be read."""
+        return len(self.inputs) == len(self.record["media"])
 
     def query(self, items: Sequence[MediaItem]) -> Query:
         return _query(items, self.prompt, self.settings)
@@ -67,12 +72,8 @@ def plan_sweep(media: Any, prompt: Any, dataset: Any, expected: Any, settings: M
     combinations = [dict(zip(values, chosen)) for chosen in product(*values.values())]
     for asked in combinations:
         _check(asked)
-    if unused := {name for row in rows for name in row.columns} & {"system", *SAMPLING_NAMES, *MEDIA_NAMES}:
-        warnings.warn(
-            f"Dataset columns are only copied to the table: to apply {', '.join(sorted(unused))}, "
-            "give it as a keyword.",
-            stacklevel=2,
-        )
+    if dataset is not None and (sound := next((row for row in rows if not row.error), None)):
+        _check_columns(sound, values.get("prompt", []))
 
     tasks: list[Task] = []
     seen: Counter[str] = Counter()
@@ -95,6 +96,23 @@ def _rows(media: Any, dataset: Any, expected: Any) -> list[Row]:
     answer, box = read_expected(expected)
     requests = [() if e is None else tuple(e) if isinstance(e, list | tuple) else (e,) for e in entries]
     return [Row(request, expected=answer, box=box) for request in requests]
+
+
+def _check_columns(row: Row, templates: Sequence[str]) -> None:
+    """Warn of columns and templates that do less than they seem to."""
+    if unused := row.columns.keys() & {"system", *SAMPLING_NAMES, *MEDIA_NAMES}:
+        warnings.warn(
+            f"Dataset columns are only copied to the table: to apply {', '.join(sorted(unused))}, "
+            "give it as a keyword.",
+            stacklevel=5,
+        )
+    if unknown := dict.fromkeys(text for template in templates for text in unfilled(template, row)):
+        warnings.warn(
+            f"The model gets {', '.join(unknown)} as written, because a prompt can quote only "
+            + ", ".join(f"{{{name}}}" for name in dict.fromkeys(["prompt", *row.columns]))
+            + ".",
+            stacklevel=5,
+        )
 
 
 def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, tuple[Input, ...]]]:
@@ -127,12 +145,11 @@ def _task(
     index: int, number: int, row: Row, inputs: tuple[Input, ...], asked: Record, seen: Counter[str]
 ) -> Task:
     settings = {name: value for name, value in asked.items() if name != "prompt"}
-    prompt, error = row.prompt or "", row.error
-    if "prompt" in asked:
-        prompt = fill_in(asked["prompt"], row)
-    elif not prompt:
-        error = error or f"{row.place} has no prompt: fill it in."
-    content = [[item.kind, item.sha256, item.options.given()] for item in inputs]
+    prompt, error = fill_in(asked["prompt"], row) if "prompt" in asked else row.prompt, row.error
+    if prompt is None:
+        prompt, error = "", error or f"{row.place} has no prompt: fill it in."
+    # A failed row must not take the id of one that asks the same with text alone.
+    content = None if error else [[item.kind, item.sha256, item.options.given()] for item in inputs]
     request = _hash([content, prompt, {k: _canonical(v) for k, v in settings.items() if v is not None}])
     seen[request] += 1
     names = row.names or [item.name for item in inputs]

@@ -17,6 +17,7 @@ from workbench.sweep.effects import idle_axes, steady_axes
 from workbench.sweep.export import write_csv, write_text
 from workbench.sweep.folder import RunFolder
 from workbench.sweep.saved import SavedRun
+from workbench.sweep.scores import stray_boxes
 from workbench.sweep.table import Table
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ class Sweep(Sequence[Cell]):
             found = [f"{failed} of {total} cells failed, and count in no mean."] if failed else []
             if len(run.records) < total:
                 found.append(f"Only {len(run.records)} of {total} cells have finished.")
-            found += [*idle_axes(run), *steady_axes(run)]
+            found += [*stray_boxes(run), *idle_axes(run), *steady_axes(run)]
             notes += [f"{name}: {note}" if len(self._runs) > 1 else note for note in found]
         return notes
 

@@ -12,8 +12,11 @@ from typing import Any
 from workbench.errors import InputError, unknown_name
 from workbench.grounding import iou
 from workbench.sweep.cell import Cell
+from workbench.sweep.saved import SavedRun
 
 Score = Callable[[Cell], Any]
+
+_OVERHANG = 0.05  # of a side: annotators often draw a little past the edge
 
 
 def exact_match(cell: Cell) -> bool | None:
@@ -37,6 +40,28 @@ def accuracy(cell: Cell) -> bool | None:
 
 
 BUILT_IN: dict[str, Score] = {"exact_match": exact_match, "iou": first_box_iou, "accuracy": accuracy}
+
+
+def stray_boxes(run: SavedRun) -> list[str]:
+    """A sentence if expected boxes leave their pictures, as those in other units than pixels do."""
+    found = {}
+    for record in run.records:
+        if (
+            "answer" in record
+            and "expected_box" in record
+            and (media := record["answer"]["settings"]["media"])
+        ):
+            size, box = media[-1]["source_size"], record["expected_box"]
+            if any(edge > side * (1 + _OVERHANG) for edge, side in zip(box[2:], size)):
+                found[record["row"]] = "({:g}, {:g}, {:g}, {:g}) on {}x{}".format(*box, *size)
+    if not found:
+        return []
+    row, first = next(iter(found.items()))
+    more = f", and so do {len(found) - 1:,} more" if len(found) > 1 else ""
+    return [
+        f"The expected box of row {row} reaches past its picture{more}: {first}. "
+        "Write pixels of the upright original, not thousandths."
+    ]
 
 
 class Scorer:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 _BUDGETS = ("max_pixels", "total_pixels", "min_pixels", "nframes", "fps", "max_frames")
 _MOST_COLUMNS = 5
 _MOST_LINES = 12
+_MOST_MEANS = 40
 _TITLES = {
     "iou": "IoU",
     "accuracy": "Accuracy at IoU 0.5",
@@ -59,7 +60,8 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
     headings = list(dict.fromkeys(tuple(place.get(name) for name in across) for place in table.places))
     rows: dict[tuple[Any, ...], dict[tuple[Any, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
     for index, place in enumerate(table.places):
-        rows[tuple(place.get(n) for n in down)][tuple(place.get(n) for n in across)].append(index)
+        key = (*(place.get(name) for name in down), *_subject(table, index, across))
+        rows[key][tuple(place.get(name) for name in across)].append(index)
     kept = list(rows.values())[: max(1, limit // max(1, len(headings)))]
     cells = {
         index: Cell(table.cells[index][1], table.cells[index][0].folder)
@@ -195,6 +197,15 @@ def _across(table: Table, columns: Any) -> list[str]:
     return names
 
 
+def _subject(table: Table, index: int, across: Sequence[str]) -> tuple[Any, ...]:
+    """What a band's cells must share beyond its labels: two runs' row 1 or "media 1" need not be the same."""
+    if {"media", "row"} & set(across):
+        return ()
+    record = table.cells[index][1]
+    pictures = (item.get("sha256") for item in record["media"])
+    return (*pictures, None if "prompt" in across else record["prompt"])
+
+
 def _row_labels(
     table: Table, place: dict[str, Any], cell: Cell, down: Sequence[str], across: Sequence[str]
 ) -> list[tuple[str, str]]:
@@ -243,8 +254,11 @@ def _summary(table: Table) -> Markup:
             return "" if name in digits else "default"
         return f"{value:,.{digits[name]}f}" if name in digits else _shown(table, name, value)
 
-    rows = [[shown(*pair) for pair in row.items()] for row in frame.head(40).to_dict("records")]
-    return html.table([_TITLES.get(name, name) for name in frame.columns], rows)
+    rows = [[shown(*pair) for pair in row.items()] for row in frame.head(_MOST_MEANS).to_dict("records")]
+    more = [f"These are {len(rows)} of {len(frame):,} settings: summary() has all."] * (
+        len(rows) < len(frame)
+    )
+    return html.table([_TITLES.get(name, name) for name in frame.columns], rows) + grid.notes(more)
 
 
 def _shape(table: Table) -> str:

@@ -1,8 +1,7 @@
-"""The host memory that one attention map adds, over a picture of 8,100 tokens. Linux with glibc only.
+"""The host memory that one attention map adds, over a large picture. Linux with glibc only.
 
-With no model given, it builds one with Qwen2-VL-2B's attention (28 layers, 12 heads of 128 on 2 KV heads)
-and random weights. Its tower, MLP and vocabulary are small, so that a CPU can read the picture in minutes.
-Run it from the repository root: python -m benchmarks.attention_memory
+With no model given, it builds one with the attention of a Qwen2-VL and random weights. Its tower, MLP and
+vocabulary are small. Run it from the repository root: python -m benchmarks.attention_memory
 """
 
 import argparse
@@ -11,20 +10,19 @@ import gc
 import re
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
 
 from tests.support.cases import texture
 from tests.support.checkpoints import build_qwen2_vl
 from workbench import LLM
+from workbench.engine.runner import Runner
 from workbench.inspect.maps import METHODS
+from workbench.layers.step import Step
 
-SIDE = 90 * 28
-SIZES = {
-    "hidden_size": 1536,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "depth": 1,
-}
+HEADS = {"2B": (12, 2), "7B": (28, 4)}  # query and KV heads, of 128 channels, in each of 28 layers
 
 
 def megabytes(field: str) -> float:
@@ -39,30 +37,53 @@ def start_measuring() -> float:
     return megabytes("VmRSS")
 
 
+def build(folder: str, size: str) -> Path:
+    heads, kv_heads = HEADS[size]
+    sizes = {"hidden_size": 128 * heads, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return build_qwen2_vl(folder, num_hidden_layers=28, depth=1, embed_dim=16, num_heads=1, **sizes)
+
+
+def fill_cache(runner: Runner, embeddings: Tensor, step: Step, inputs: object) -> Tensor:
+    """In place of the decoder, while the picture is first read: that takes a CPU up to half an hour.
+
+    A map's memory does not depend on what the cached keys are. The map itself runs the real decoder.
+    """
+    noise = torch.randn(len(embeddings), *step.cache[0][0].shape[1::2], dtype=runner.dtype)
+    for keys, values in step.cache:
+        step.ops.write_kv(noise, noise, keys, values, step.slots)
+    return embeddings
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
-    model = parser.parse_args().model
+    parser.add_argument("--size", choices=HEADS, default="2B", help="of the model that is built")
+    parser.add_argument("--cells", type=int, nargs="+", default=[90, 128], help="a picture's side, in tokens")
+    args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
-        LLM(model or build_qwen2_vl(folder, **SIZES), device="cpu") as llm,
+        LLM(args.model or build(folder, args.size), device="cpu") as llm,
     ):
-        result = llm.ask(
-            texture(SIDE, SIDE), "What is this?", max_pixels=SIDE**2, max_tokens=4, ignore_eos=True
-        )
         engine = llm._runtime.engine
-        print(f"{result.settings['media'][0]['tokens']} picture tokens")
-        for method in METHODS:
-            before, resident = engine.stats(), start_measuring()
-            looked = result.attention(slice(1, 3), method=method)
-            for_map = megabytes("VmHWM") - resident
-            looked.draw()
-            after = engine.stats()
-            print(
-                f"{method}: {for_map:.0f} MB, {megabytes('VmHWM') - resident:.0f} MB with the overlay; "
-                f"{after.visuals_encoded - before.visuals_encoded} pictures encoded, "
-                f"{after.tokens_computed - before.tokens_computed} tokens computed"
-            )
+        llm.ask(texture(56, 56), "", max_tokens=2).attention().draw()  # compiles and loads what a map uses
+        for side in (28 * cells for cells in args.cells):
+            with patch.object(Runner, "_run_layers", fill_cache):
+                settings = {"max_pixels": side**2, "max_tokens": 4, "ignore_eos": True}
+                result = llm.ask(texture(side, side), "What is this?", **settings)
+            print(f"{result.settings['media'][0]['tokens']} picture tokens")
+            for method in METHODS:
+                before, resident = engine.stats(), start_measuring()
+                looked = result.attention(slice(1, 3), method=method)
+                for_map = megabytes("VmHWM") - resident
+                looked.draw()
+                after = engine.stats()
+                print(
+                    f"{method}: {for_map:.0f} MB, {megabytes('VmHWM') - resident:.0f} MB with the overlay; "
+                    f"the weights are {looked.weights.nbytes / 1e6:.0f} MB; "
+                    f"{after.visuals_encoded - before.visuals_encoded} pictures encoded, "
+                    f"{after.tokens_computed - before.tokens_computed} tokens computed"
+                )
+                del looked
 
 
 if __name__ == "__main__":

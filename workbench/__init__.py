@@ -14,24 +14,24 @@ _EXPORTS = {
     "Result": "result",
     "SamplingParams": "params",
     "Video": "media",
-    "explore": "notebook",
-    "compare": "notebook",
-    "iou": "grounding",
-    "occlude": "inspect.edits",
-    "knockout": "inspect.edits",
     "ablate": "inspect.edits",
-    "patch": "inspect.edits",
-    "steer": "inspect.edits",
-    "hook": "inspect.edits",
-    "diff": "inspect.diff",
     "capture": "inspect.capture",
-    "load_run": "sweep",
-    "panel": "webui",
-    "serve": "server",
-    "load_ipython_extension": "notebook",
+    "compare": "notebook",
+    "diff": "inspect.diff",
+    "explore": "notebook",
+    "hook": "inspect.edits",
+    "iou": "grounding",
+    "knockout": "inspect.edits",
     "load_image": "media",
+    "load_ipython_extension": "notebook",
+    "load_run": "sweep",
     "load_video": "media",
+    "occlude": "inspect.edits",
+    "panel": "webui",
+    "patch": "inspect.edits",
     "process_vision_info": "media",
+    "serve": "server",
+    "steer": "inspect.edits",
 }
 __all__ = [*_EXPORTS, "samples"]
 
@@ -42,13 +42,26 @@ if TYPE_CHECKING:
     from workbench.grounding import Box as Box
     from workbench.grounding import Point as Point
     from workbench.grounding import iou as iou
+    from workbench.inspect.capture import capture as capture
+    from workbench.inspect.diff import diff as diff
+    from workbench.inspect.edits import ablate as ablate
+    from workbench.inspect.edits import hook as hook
+    from workbench.inspect.edits import knockout as knockout
+    from workbench.inspect.edits import occlude as occlude
+    from workbench.inspect.edits import patch as patch
+    from workbench.inspect.edits import steer as steer
     from workbench.llm import LLM as LLM
     from workbench.media import Video as Video
     from workbench.media import load_image as load_image
     from workbench.media import load_video as load_video
     from workbench.media import process_vision_info as process_vision_info
+    from workbench.notebook import compare as compare
+    from workbench.notebook import explore as explore
     from workbench.params import SamplingParams as SamplingParams
     from workbench.result import Result as Result
+    from workbench.server import serve as serve
+    from workbench.sweep import load_run as load_run
+    from workbench.webui import panel as panel
 
 
 def __getattr__(name: str) -> Any:

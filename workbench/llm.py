@@ -132,9 +132,8 @@ class LLM:
 
         Any sampling or media setting is a keyword.
         """
-        return self._answer([from_question(media, prompt, system).with_settings(settings)], capture=capture)[
-            0
-        ]
+        query = from_question(media, prompt, system).with_settings(settings)
+        return self._answer([query], capture=capture)[0]
 
     def stream(
         self,

@@ -2,14 +2,16 @@
 
 import io
 import struct
+import warnings
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageCms
+from PIL.ExifTags import Base as Tag
 
 from workbench.errors import InputError
-from workbench.media import load_image
+from workbench.media import load_image, load_video, media_kind
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (20, 30, 3), dtype=np.uint8)
 # The red, green and blue primaries in XYZ, adapted to D50, from each space's ICC profile.
@@ -109,7 +111,8 @@ def test_sixteen_bit_grey_with_a_transparent_level():
 
 
 def test_a_dark_sixteen_bit_pgm_stays_dark():
-    assert np.asarray(load_image(b"P5 1 1 65535\n\0\xc8")).tolist() == [[[1, 1, 1]]]
+    with pytest.warns(UserWarning, match="nearly blank"):
+        assert np.asarray(load_image(b"P5 1 1 65535\n\0\xc8")).tolist() == [[[1, 1, 1]]]
 
 
 def test_the_result_shares_nothing_with_the_source():
@@ -182,3 +185,54 @@ def test_a_file_cut_anywhere_is_whole_or_refused(file_format):
         except InputError:
             continue
         assert np.array_equal(loaded, whole)
+
+
+def tiff(image, tags):
+    """Pillow would write its own values for some tags."""
+    data = bytearray(saved(image, "TIFF", tiffinfo=dict.fromkeys(tags, 1)))
+    [start] = struct.unpack_from("<I", data, 4)
+    for entry in range(start + 2, start + 2 + 12 * data[start], 12):
+        if (tag := struct.unpack_from("<H", data, entry)[0]) in tags:
+            struct.pack_into("<I", data, entry + 8, tags[tag])
+    return bytes(data)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("dtype", "white"), [(np.uint8, 255), (np.uint16, 65535), (np.float32, 1)])
+def test_a_tiff_in_which_zero_is_white(dtype, white):
+    stored = (np.array([[0, 51, 255]]) * white / 255).astype(dtype)
+    data = tiff(Image.fromarray(stored), {Tag.PhotometricInterpretation: 0})
+    for source in data, Image.open(io.BytesIO(data)):
+        assert np.asarray(load_image(source))[0, :, 0].tolist() == [255, 204, 0]
+
+
+@pytest.mark.parametrize("route", ["TIFF", "PNG", "array", "video"])
+def test_twelve_bits_stored_in_sixteen_are_scaled_as_sixteen_with_a_warning(route):
+    def load(peak):
+        levels = np.full((5, 6), peak, np.uint16)
+        if route == "video":
+            return load_video(np.stack([levels, levels])[..., None]).frames
+        return np.asarray(load_image(levels if route == "array" else saved(Image.fromarray(levels), route)))
+
+    with pytest.warns(UserWarning, match="reaches only 4,095 of its 65,535 levels") as warned:
+        assert (load(4095) == 16).all()
+    assert len(warned) == 1
+    with warnings.catch_warnings(action="error"):
+        assert (load(0) == 0).all() and (load(257 * 20) == 20).all()
+
+
+@pytest.mark.parametrize(
+    "head", [b"\0\0\0\x18ftypcrx \0\0\0\1", b"FUJIFILMCCD-RAW 0201", b"IIRO\x08\0\0\0", b"IIU\0\x18\0\0\0"]
+)
+def test_a_cameras_raw_file_is_called_one(head):
+    for load in load_image, load_video, media_kind:
+        with pytest.raises(InputError, match="camera's raw file"):
+            load(head + bytes(2000))
+
+
+def test_a_raw_files_preview_is_refused_but_a_pyramids_base_is_read():
+    preview, base = (tiff(Image.fromarray(PIXELS), {Tag.NewSubfileType: n, Tag.SubIFDs: 8}) for n in (1, 0))
+    for source in preview, Image.open(io.BytesIO(preview)):
+        with pytest.raises(InputError, match="only a preview"):
+            load_image(source)
+    assert np.array_equal(load_image(base), PIXELS)

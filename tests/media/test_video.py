@@ -1,6 +1,7 @@
 """Decoding and sampling, against a plain decode of every frame."""
 
 import tracemalloc
+import warnings
 from fractions import Fraction
 
 import numpy as np
@@ -183,7 +184,6 @@ def test_frames_in_memory_are_thinned_when_asked():
         ({"frames": []}, "no frames"),
         ({"frames": FRAMES[0]}, "not a video"),
         ({"frames": "clip.mp4"}, "load_video"),
-        ({"frames": [FRAMES[0], FRAMES[1, :10]]}, "Frame 1 .* 30x10"),
         ({"frames": [FRAMES[0], b"junk"]}, "Frame 1"),
         ({"frames": FRAMES, "fps": 0}, "fps=0"),
         ({"frames": FRAMES, "timestamps": [0, 1]}, "2 timestamps for 9 frames"),
@@ -193,3 +193,24 @@ def test_frames_in_memory_are_thinned_when_asked():
 def test_bad_videos_are_refused(arguments, message):
     with pytest.raises(InputError, match=message):
         Video(**arguments)
+
+
+def test_listed_frames_of_another_size_are_resized_once_and_another_shape_warns():
+    first, larger, cropped = (
+        Image.fromarray(frame) for frame in (FRAMES[0], np.tile(FRAMES[1], (2, 2, 1)), FRAMES[2, :10])
+    )
+    with warnings.catch_warnings(action="error"):
+        assert np.array_equal(Video([first, larger]).frames[1], larger.resize(first.size))
+    pictures = [first, larger, cropped, cropped]
+    with pytest.warns(UserWarning, match="Frame 2 .* 30x10, and is stretched .* 30x20") as warned:
+        fitted = fit_video(
+            pictures, MediaOptions(resized_width=84, resized_height=56), BUDGET, max_tokens=None
+        )
+    assert len(warned) == 1 and fitted.source_size == (30, 20)
+    assert np.array_equal(fitted.pixels, [np.asarray(picture.resize((84, 56))) for picture in pictures])
+
+
+def test_listed_slivers_of_two_sizes_are_padded_alike():
+    slivers = [Image.new("RGB", size) for size in ((10, 3000), (5, 1500))]
+    first, second = fit_video(slivers, MediaOptions(min_pixels=784), BUDGET, max_tokens=None).pixels
+    assert np.array_equal(first, second) and (first[:, 0] == 0).all() and (first[:, -1] == 255).all()

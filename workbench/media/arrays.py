@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError
+from workbench.media.cautions import caution
 
+TWELVE_BITS = 4095
 _CHANNEL_COUNTS = (1, 3, 4)
 # Fractions that peak between 1 and this may be an overshot 0..1 picture or a very dark 0..255 one.
 _LOWEST_CLEAR_PEAK = 16
@@ -50,7 +52,7 @@ def white_level(array: np.ndarray, name: str, *, whole_means_levels: bool = Fals
     if kind == "b":
         return 1
     if kind == "u" and array.itemsize <= 2:
-        return 256**array.itemsize - 1
+        return 255 if array.itemsize == 1 else sixteen_bit_white(array, name)
     if kind not in "iuf":
         raise InputError(f"{name} does not hold numbers. Give uint8 pixels.")
     low, high = array.min(), array.max()
@@ -66,6 +68,16 @@ def white_level(array: np.ndarray, name: str, *, whole_means_levels: bool = Fals
         f"{name} has values from {low:g} to {high:g}, so its scale is ambiguous. "
         "Give uint8, or floats in 0..1 or 0..255, with any normalisation undone."
     )
+
+
+def sixteen_bit_white(array: np.ndarray, name: str) -> int:
+    """Sensors put 10 or 12 bits into 16 without saying so. A dark picture looks the same, so only warn."""
+    if 0 < (peak := array.max()) <= TWELVE_BITS:
+        caution(
+            f"{name} reaches only {peak:,} of its 65,535 levels, so it looks nearly blank. "
+            "If it holds fewer than 16 bits, pass an array scaled to 0..1."
+        )
+    return 65535
 
 
 def to_uint8(array: np.ndarray, white: int) -> np.ndarray:

@@ -12,7 +12,6 @@ from workbench.media.cautions import caution
 
 WHITE = (255, 255, 255)
 _TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _TIFF_WHITE_IS_ZERO = 258, 262, 0
-_TWELVE_BITS, _SIXTEEN_BITS = 4095, 65535
 # The many sRGB profiles in circulation differ by rounding. Applying them would only add noise.
 _SRGB_TOLERANCE = 2
 
@@ -46,16 +45,11 @@ def _to_eight_bits(image: Image.Image, name: str) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values, tags = np.asarray(image), getattr(image, "tag_v2", {})
     if tags.get(_TIFF_BITS_PER_SAMPLE) == (12,):
-        white = _TWELVE_BITS
+        white = arrays.TWELVE_BITS
     elif image.mode == "I" and (image.format == "PPM" or (values.min() >= 0 and 255 < values.max() < 65536)):
-        white = _SIXTEEN_BITS
+        white = arrays.sixteen_bit_white(values, name)
     else:
         white = arrays.white_level(values, name)
-    if white == _SIXTEEN_BITS and 0 < (peak := values.max()) <= _TWELVE_BITS:
-        caution(
-            f"{name} reaches only {peak:,} of its 65,535 levels, so it looks nearly blank. "
-            "If it holds fewer than 16 bits, pass an array scaled to 0..1."
-        )
     levels = arrays.to_uint8(values, white)
     # Pillow inverts these only up to 8 bits.
     grey = Image.fromarray(255 - levels if tags.get(_TIFF_PHOTOMETRIC) == _TIFF_WHITE_IS_ZERO else levels)

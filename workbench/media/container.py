@@ -58,10 +58,11 @@ def open_stream(file: MediaFile) -> Iterator[Any]:
             file.open() as stream,
             av.open(stream, "r", format=demuxer, options=options, metadata_errors="ignore") as container,
         ):
-            # The first stream may be a thumbnail, whether or not it is marked as one.
+            # A thumbnail may not be marked as one, and FFmpeg ranks it best if it is the default track.
             cover = av.stream.Disposition.attached_pic
             ranked = container.streams.best("video"), *container.streams.video
-            video = next((s for s in ranked if s is not None and not s.disposition & cover), None)
+            tracks = (s for s in ranked if s is not None and not s.disposition & cover)
+            video = min(tracks, key=lambda track: track.frames == 1, default=None)
             if video is None:
                 raise InputError(f"{file.name} has no video stream; it may be sound only. Give a video.")
             if video.codec_context is None:

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import workbench as wb
 from tests.server.helpers import (
@@ -15,6 +16,7 @@ from tests.server.helpers import (
     PATIENCE,
     ask,
     client_of,
+    data_url,
     encoded,
     error_of,
     events_of,
@@ -27,6 +29,7 @@ from tests.server.helpers import (
 from tests.support.scenes import find_task
 from workbench import media
 from workbench.bench.serving import measure_serving
+from workbench.engine.parallel.workers import Workers
 from workbench.engine.runner import Runner
 
 
@@ -201,3 +204,44 @@ def test_the_benchmark_counts_what_the_server_did_and_hits_no_cache(shapes):
     for row in rows:
         assert row["output_tokens_per_s"] == row["output_tokens"] / row["seconds"]
         assert 0 < row["first_token_p50_ms"] < row["latency_p95_ms"] < 1000 * row["seconds"]
+
+
+def test_a_model_whose_worker_has_died_is_unhealthy(server, shapes, monkeypatch):
+    workers = Workers([])
+    monkeypatch.setattr(shapes._runtime, "workers", workers)
+    with contextlib.closing(workers):
+        assert HTTP.get(f"{server.url}/health").status_code == 200
+        workers._fail("rank 1 died")
+        for response in HTTP.get(f"{server.url}/health"), post(server.url), post(server.url, stream=True):
+            assert "rank 1 died. Load it again" in error_of(response, 503)["message"]
+        assert metric(server.url, "requests_total", status="503") == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_loaders_warnings_go_to_the_client_whose_media_it_was(server, monkeypatch):
+    both_loading, load_image = threading.Barrier(2), media.load_image
+
+    def load_together(source):
+        both_loading.wait(PATIENCE)
+        picture = load_image(source)
+        both_loading.wait(PATIENCE)
+        return picture
+
+    def last_choices(part, stream):
+        chunks = client_of(server.url).chat.completions.create(
+            model="shapes", messages=ask("?", part), max_tokens=1, n=2, stream=stream
+        )
+        return [c for chunk in (chunks if stream else [chunks]) for c in chunk.choices if c.finish_reason]
+
+    dim, plain = (image_part(Image.fromarray(np.full((56, 56), n, np.uint16))) for n in (900, 40_000))
+    monkeypatch.setattr(media, "load_image", load_together)
+    for stream in False, True:
+        with ThreadPoolExecutor(2) as pool:
+            warned, silent = pool.map(last_choices, [dim, plain], [stream] * 2)
+        assert [choice.warnings for choice in silent] == [[], []]
+        [first], [second] = (choice.warnings for choice in warned)
+        assert first == second and first.startswith("messages[0].content[1]") and "only 900" in first
+
+    frames = [data_url(Image.new("RGB", size)) for size in ((56, 56), (56, 28))]
+    [choice, _] = last_choices({"type": "video", "video": frames}, False)
+    assert ["is stretched" in message for message in choice.warnings] == [True]

@@ -23,20 +23,34 @@ from tests.server.helpers import (
     wait_until,
 )
 from tests.support import cases
-from workbench import SamplingParams
+from tests.support.checkpoints import build_qwen2_vl
+from workbench import LLM, SamplingParams
 from workbench.cli import main
 
 
 @pytest.fixture(scope="module")
-def client(qwen_folder, tmp_path_factory):
+def folder(tmp_path_factory):
+    """With no blocks in its tower, which would attend over the wide picture's 37,000 patches."""
+    sizes = {"depth": 0, "hidden_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    return build_qwen2_vl(tmp_path_factory.mktemp("slim"), **sizes)
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, device="cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="module")
+def client(folder, tmp_path_factory):
     flags = (
         "--dtype auto --max-model-len 16384 --limit-mm-per-prompt image=3,video=1 "
         "--served-model-name tiny other "
         "--tensor-parallel-size 1 --gpu-memory-utilization 0.8 --enforce-eager --api-key secret"
     )
     log = tmp_path_factory.mktemp("server") / "log"
-    folder = ("--allowed-local-media-path", tmp_path_factory.getbasetemp())
-    with server_process(log, qwen_folder, *flags.split(), *folder) as (_, url):
+    allowed = ("--allowed-local-media-path", tmp_path_factory.getbasetemp())
+    with server_process(log, folder, *flags.split(), *allowed) as (_, url):
         yield client_of(url, "secret")
 
 
@@ -59,9 +73,9 @@ def on_the_wire(part):
 
 
 @pytest.mark.parametrize("case", [text, cases.several_turns, video, cases.wide_picture, cases.long_text])
-def test_the_official_client_gets_the_tokens_of_chat(case, client, qwen, tmp_path):
+def test_the_official_client_gets_the_tokens_of_chat(case, client, llm, tmp_path):
     messages = case(tmp_path)
-    [expected] = qwen.chat(messages, SamplingParams(temperature=0, max_tokens=8, logprobs=0), use_tqdm=False)
+    [expected] = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8, logprobs=0), use_tqdm=False)
     answer = expected.outputs[0]
     assert len(expected.prompt_token_ids) > {cases.wide_picture: 9_000, cases.long_text: 11_000}.get(case, 0)
     request = {

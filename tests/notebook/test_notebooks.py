@@ -1,5 +1,6 @@
 """The notebooks run, on their own model and on a Qwen checkpoint, and are stored clean."""
 
+import html
 import re
 import sys
 
@@ -51,7 +52,7 @@ def shown(notebook):
     outputs = [output for cell in code_cells(notebook) for output in cell.outputs]
     texts = [output.get("text", "") for output in outputs]
     texts += [text for o in outputs for kind, text in o.get("data", {}).items() if kind.startswith("text/")]
-    return re.sub(r"<style.*?</style>|<[a-z/][^>]*>", " ", "\n".join(texts), flags=re.DOTALL)
+    return html.unescape(re.sub(r"(?s)<style.*?</style>|<[a-z/][^>]*>", " ", "\n".join(texts)))
 
 
 def assert_clean(notebook, name):

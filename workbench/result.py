@@ -24,7 +24,7 @@ from workbench.inspect.patches import Place, patch_attention
 from workbench.inspect.rerun import control, rerun
 from workbench.inspect.scan import Scan, scan
 from workbench.inspect.score import Scores, score
-from workbench.inspect.selection import Selection, select_media
+from workbench.inspect.selection import Selection, media_of, select_media
 from workbench.inspect.verify import verify
 from workbench.inspect.verify_report import Verification
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
@@ -138,11 +138,11 @@ class Result:
         layers: Selection = None,
         heads: Selection = None,
         *,
-        media: int = 0,
+        media: int | None = None,
         frame: int = 0,
     ) -> Attention:
         """Where the patch at (x, y), or the patches in a box, looked inside the vision tower."""
-        return patch_attention(self._run, where, layers, heads, media, frame)
+        return patch_attention(self._run, where, layers, heads, media_of(where, media), frame)
 
     def lens(
         self,
@@ -151,13 +151,13 @@ class Result:
         *,
         word: str | None = None,
         top: int = 5,
-        media: int = 0,
+        media: int | None = None,
     ) -> Lens:
         """What the model would say if it ended after a layer: the top words, or the probability of `word`.
 
         By default it reads the tokens that predicted the answer, and for a single layer the picture too.
         """
-        return lens(self._run, layer, tokens, word, top, media)
+        return lens(self._run, layer, tokens, word, top, media_of(tokens, media))
 
     def score(self, answers: str | Iterable[str]) -> Scores:
         """{answer: logprob} for answers exactly as spelt. Its `blank` has the same for a white picture."""
@@ -188,14 +188,14 @@ class Result:
         layer: Selection = None,
         tokens: Tokens = None,
         *,
-        media: int = 0,
+        media: int | None = None,
         spatial: bool = False,
     ) -> Tensor:
         """The tensor at a site: float32 [prompt + answer tokens, ...]. See docs/tensors.md.
 
         Several layers, or None for all, add a first axis. `spatial` lays one picture out as its grid.
         """
-        return activations(self._run, site, layer, tokens, media, spatial)
+        return activations(self._run, site, layer, tokens, media_of(tokens, media), spatial)
 
     @property
     def captured(self) -> dict[str, Tensor]:
@@ -220,7 +220,8 @@ class Result:
         return verify(self._run, **options)
 
     def __repr__(self) -> str:
-        return f"Result(text={self.text!r}, finish_reason={self._run.completions[0].finish_reason!r})"
+        edits = f", edits={list(self._run.query.edits)}" if self._run.query.edits else ""
+        return f"Result(text={self.text!r}, finish_reason={self._run.completions[0].finish_reason!r}{edits})"
 
     def _repr_html_(self) -> str:
         return html.fragment(self._card())
@@ -236,7 +237,8 @@ class Result:
             "Time": f"{self.timings['total']:.2f} s",
         }
         shown = [*(html.figure(picture, max_side=640) for picture in pictures), *figures]
-        return html.card(run.runtime.family.checkpoint.name, run.query.question, self.text, shown, facts)
+        title, edits = run.runtime.family.checkpoint.name, [repr(edit) for edit in run.query.edits]
+        return html.card(title, run.query.question, self.text, shown, facts, edits)
 
 
 class Stream(Streamer):

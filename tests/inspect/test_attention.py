@@ -1,6 +1,7 @@
 """Attention maps: the methods, sinks, calibration and the deletion curve."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -71,7 +72,7 @@ def test_the_generic_row_is_that_of_the_generic_prompt(request, folder, media):
     with LLM(request.getfixturevalue(folder), device="cpu") as llm:
         expected = llm.ask(media, GENERIC_PROMPT, max_tokens=1).attention(0, method="raw").weights
         torch.testing.assert_close(
-            generic_row(llm.ask(media, "Why?", max_tokens=1)._run), expected, atol=1e-5, rtol=0
+            generic_row(llm.ask(media, "Why?", max_tokens=1)._run), list(expected), atol=1e-5, rtol=0
         )
 
 
@@ -96,7 +97,7 @@ def test_a_sink_is_found_and_drops_out_of_the_contrast():
     asked = generic.clone()
     asked[3, 1, 20] = 30
     assert asked.mean((0, 1)).argmax() == 7
-    assert np.flatnonzero(maps.find_sinks(asked)).tolist() == [7]
+    assert np.flatnonzero(maps.find_sinks(asked.mean(1))).tolist() == [7]
     values, heads = maps.contrast(asked, generic)
     assert values[20] == pytest.approx(1) and maps.best_heads(heads, 1) == [(3, 1)]
 
@@ -123,6 +124,10 @@ def test_a_box_is_an_address_for_its_coordinates(shapes):
     opened, closed = result.tokens.index("<|box_start|>"), result.tokens.index("<|box_end|>")
     expected = result.attention(slice(opened + 1, closed))
     assert torch.equal(result.attention(result.boxes[0]).weights, expected.weights)
+    with pytest.raises(InputError, match="not written in this answer"):
+        result.attention(replace(result.boxes[0], xyxy=(0, 0, 9, 9)))
+    with pytest.raises(InputError, match="slice of whole numbers"):
+        result.attention(slice("a"))
 
 
 def test_text_alone_has_weights_and_no_grid(qwen):

@@ -48,6 +48,16 @@ def test_an_edit_is_located(found, site, stage):
     assert difference.settings["edits"] == ([], [f"hook('{site}', <lambda>, layer=1)"])
 
 
+def test_edits_of_one_kind_are_told_apart(found):
+    vector = torch.arange(128.0) / 128
+    steers = (wb.steer("embed", v, scale=s) for v, s in ((vector, 1), (vector, -1), (vector.flip(0), 1)))
+    hooks = wb.hook("embed", lambda x: 2 * x), wb.hook("embed", lambda x: 3 * x)
+    ahead, back, aside, twice, thrice = (found.but(edit, max_tokens=1) for edit in (*steers, *hooks))
+    assert wb.diff(ahead, back).settings.keys() == wb.diff(ahead, aside).settings.keys() == {"edits"}
+    assert wb.diff(twice, thrice).settings.keys() == {"hooks"}
+    assert wb.diff(twice, twice.but()).settings == {}
+
+
 def test_layer_errors_are_those_of_the_activations(found):
     other = found.but(wb.occlude((0, 0, 30, 30)))
     difference = wb.diff(found, other)

@@ -197,6 +197,14 @@ def test_media_is_counted_in_the_prompts_order(qwen):
     assert not pixels(edited, 1)[0, 30:55, 30:80].any()
 
 
+def test_a_result_shows_the_edits_that_made_it(base):
+    edited = base.but(wb.occlude(BOX), wb.hook("embed", lambda x: x), max_tokens=1)
+    assert "edits=[occlude(where=(30, 30, 80, 55)), hook('embed', <lambda>)]" in repr(edited)
+    card = edited._repr_html_()
+    assert "occlude(where=(30, 30, 80, 55))" in card and "&lt;lambda&gt;" in card
+    assert "edits" not in repr(base) and "<dt>Edit" not in base._repr_html_()
+
+
 def test_the_control_is_the_same_edit_elsewhere(base):
     control = base.but(wb.occlude(BOX, "black")).control
     rows, cols = np.nonzero(~pixels(control)[0].any(-1))
@@ -249,6 +257,8 @@ def test_but_takes_another_prompt_or_other_media(qwen, base):
         (lambda r: r.but(wb.hook("embed", lambda x: x[0])), "return a tensor of shape"),
         (lambda r: r.control, "No region was edited"),
         (lambda r: r.but(wb.occlude((0, 0, 100, 100))).control, "does not fit"),
+        (lambda r: wb.occlude((0.1, 0.1, 0.5, 0.5)), "not fractions"),
+        (lambda r: r.scan(wb.ablate, layers=[0, 1]), "not a layer"),
         (lambda r: r.scan(wb.occlude), "one thing to vary"),
         (lambda r: r.scan(wb.occlude(BOX), grid=2), "takes a function"),
     ],

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.cases import moving_texture, texture
-from workbench import Box, InputError
+from workbench import Box, InputError, occlude
 from workbench.inspect.layout import Layout, to_grid
 
 
@@ -37,6 +38,21 @@ def test_a_video_gives_every_time_step_unless_told(result):
     assert layout.tokens((30, 30, 50, 50), media=-1, frames=1) == [start + 10]
     assert layout.locate(start + 10) == (1, 1)
     assert "2x2x3" in layout._repr_html_()
+
+
+def test_a_box_addresses_its_own_picture(result):
+    start, corners = first_of(result, "<|video_pad|>"), (30, 30, 50, 50)
+    box, tokens = Box("", corners, media=1), [start + 4, start + 10]
+    assert result.layout.tokens(box) == result.lens(0, box).tokens == tokens
+    assert torch.equal(result.activations("embed", tokens=box), result.activations("embed", tokens=tokens))
+    assert result.patch_attention(box).grid.shape == (2, 4, 6)
+    assert result.layout.tokens(box, media=0) == result.layout.tokens(corners)
+    by_box, by_name = result.scan(occlude, regions=[box]), result.scan(occlude, regions=[corners], media=1)
+    torch.testing.assert_close(by_box.logprobs, by_name.logprobs)
+    with pytest.raises(InputError, match="several pictures"):
+        result.scan(occlude, regions=[box, corners])
+    with pytest.raises(InputError, match="could be a box"):
+        result.activations("embed", tokens=corners)
 
 
 def test_resampled_tokens_lie_where_they_attend(result):

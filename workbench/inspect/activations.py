@@ -48,6 +48,10 @@ def find(run: Run, tokens: Tokens, media: int = 0) -> list[int]:
     prompt, length = len(run.prompt), len(run.prompt) + len(run.answer_ids)
     if isinstance(tokens, Box):
         return select("tokens", layout_of(run).tokens(tokens, media), length)
+    if isinstance(tokens, tuple) and len(tokens) == 4:
+        raise InputError(
+            f"tokens={tokens} could be a box or four tokens: give r.layout.tokens(box), or a list of indices."
+        )
     if not isinstance(tokens, str):
         return select("tokens", tokens, length)
     if tokens == "picture":

@@ -55,9 +55,9 @@ def answer_maps(
     [replayed] = run.runtime.engine.run([run.replay([capture], read_until=int(queries[-1]) + 1)])
     by_layer = replayed.recordings[capture].values
     asked = torch.stack([by_layer.pop(layer) for layer in range(spec.layers)], 1)
-    generic = torch.zeros(asked.shape[1:]).index_add_(
-        -1, torch.from_numpy(merged), generic_row(run)[..., span.indices]
-    )
+    generic = torch.zeros(asked.shape[1:])
+    for sums, row in zip(generic, generic_row(run)):
+        sums.index_add_(-1, torch.from_numpy(merged), row[:, span.indices])
     contrast = torch.stack([maps.contrast(row, generic)[0] for row in asked])
     image_share = asked.sum(-1)
     # Merged cells hold unequal numbers of tokens, which would show as stripes.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,11 +21,12 @@ from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.overlay import draw_maps
 from workbench.inspect.rows import generic_row, mean_row
 from workbench.inspect.selection import Selection, select
-from workbench.runtime.answer import Spelling
+from workbench.runtime.answer import Spelling, regions_of
 from workbench.runtime.run import Run
 from workbench.viz import html
 
 Words = str | int | slice | Box | Point | None
+Chosen = tuple[list[int], list[int]]  # layers and heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -93,10 +94,10 @@ def attention(
 
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
-    sinks = [token for s in spans for token in s.indices[maps.find_sinks(row[..., s.indices])].tolist()]
-    asked = _on_pictures(run, row, chosen)
-    share = float(asked.sum(-1).mean())
-    grids, how = _make_grids(run, asked, chosen, method)
+    by_layer = row.mean(1)
+    sinks = [token for s in spans for token in s.indices[maps.find_sinks(by_layer[:, s.indices])].tolist()]
+    share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
+    grids, how = _make_grids(run, row, chosen, method)
     notes = [f"{share:.0%} on pictures", how]
     if sinks:
         notes.append(f"{len(sinks)} sink{'s' * (len(sinks) > 1)} crossed")
@@ -108,48 +109,49 @@ def attention(
 
 def _find(run: Run, which: Words, of: str) -> tuple[str, Sequence[int]]:
     spelling = Spelling(run.runtime.tokenizer, run.answer_ids if of == "answer" else run.prompt.token_ids)
+    if isinstance(which, Box | Point) and (of == "prompt" or which not in regions_of(run)):
+        raise InputError(
+            f"That {type(which).__name__} is not written in this {of}, so it has no query: give one of this "
+            "result's boxes or points. For a region of the picture, use r.patch_attention(box)."
+        )
     if of == "prompt" and which is None and run.prompt.spans:
         which = slice(min(run.prompt.spans[-1].stop, len(run.prompt) - 1), None)
     tokens = spelling.select(which, of)
     return "".join(spelling.pieces[token] for token in tokens), tokens
 
 
-def _grid_of(chosen: tuple[list[int], list[int]]) -> tuple[Tensor, Tensor]:
+def _grid_of(chosen: Chosen) -> tuple[Tensor, Tensor]:
     """What indexes [layers, heads, ...] by a choice of both."""
     return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
 
 
-def _on_pictures(run: Run, row: Tensor, chosen: tuple[list[int], list[int]]) -> Tensor:
+def _on_pictures(run: Run, row: Tensor | list[Tensor], chosen: Chosen) -> Iterator[Tensor]:
+    """[chosen heads, picture tokens] for each chosen layer in turn."""
     keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
-    layers, heads = _grid_of(chosen)
-    return row[layers[..., None], heads[:, None], keys]
+    return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
 
 
-def _make_grids(
-    run: Run, asked: Tensor, chosen: tuple[list[int], list[int]], method: str
-) -> tuple[list[Tensor], str]:
+def _make_grids(run: Run, row: Tensor, chosen: Chosen, method: str) -> tuple[list[Tensor], str]:
     """Each picture's map, and how it was made."""
+    asked = _on_pictures(run, row, chosen)
     if method == "raw":
-        return _lay_out(run, asked.mean((0, 1))), "raw mean"
+        return _lay_out(run, maps.mean(asked)), "raw mean"
     calibration = calibration_of(run.runtime)
     if method == "heads" and calibration is not None:
-        best, source = (
-            maps.best_heads(calibration.shares[_grid_of(chosen)], len(calibration.heads)),
-            "calibrated",
-        )
+        scores, count, source = calibration.shares[_grid_of(chosen)], len(calibration.heads), "calibrated"
     else:
         generic = _on_pictures(run, generic_row(run), chosen)
         if method == "relative":
-            pairs = zip(_lay_out(run, asked.mean((0, 1))), _lay_out(run, generic.mean((0, 1))))
-            return [
-                ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs
-            ], "relative to a generic prompt"
+            pairs = zip(_lay_out(run, maps.mean(asked)), _lay_out(run, maps.mean(generic)))
+            ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
+            return ratios, "relative to a generic prompt"
         values, scores = maps.contrast(asked, generic)
         if method == "contrast":
             return _lay_out(run, values), "contrast with a generic prompt"
-        best, source = maps.best_heads(scores, DEFAULT_TOP), "uncalibrated"
-    names = ", ".join(f"{chosen[0][layer]}.{chosen[1][head]}" for layer, head in best)
-    return _lay_out(run, torch.stack([asked[place] for place in best]).mean(0)), f"{source} heads {names}"
+        count, source = DEFAULT_TOP, "uncalibrated"
+    best = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, count)]
+    values = maps.mean(one for layer, head in best for one in _on_pictures(run, row, ([layer], [head])))
+    return _lay_out(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
 
 
 def _lay_out(run: Run, values: Tensor) -> list[Tensor]:

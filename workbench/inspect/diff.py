@@ -45,6 +45,8 @@ class Difference:
     def settings(self) -> dict[str, tuple[Any, Any]]:
         """Each setting or input that differs, with its two values."""
         a, b = map(_described, self._runs)
+        if a["edits"] == b["edits"]:  # two lambdas read alike
+            a["hooks"], b["hooks"] = ([e.function for e in r.query.edits if e.function] for r in self._runs)
         return {name: (a.get(name), b.get(name)) for name in a | b if a.get(name) != b.get(name)}
 
     @cached_property

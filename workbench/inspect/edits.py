@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -45,6 +46,7 @@ class Intervention:
     place: Place
     make_taps: Callable[[Place, Runtime, Prompt], Iterable[Tap]] | None  # None for an occlusion
     fill: Fill = None
+    function: Callable[..., Any] | None = None  # a hook's, which its name alone does not identify
 
     def taps(self, runtime: Runtime, prompt: Prompt) -> Iterable[Tap]:
         if self.make_taps is not None:
@@ -203,10 +205,10 @@ def steer(
     """Add `scale * vector` to each token's activations."""
     site, layer, scale = _editable(site), kept(layer), check_number("scale", scale)
     try:
-        step = torch.as_tensor(vector).detach().to("cpu", torch.float32) * scale
+        direction = torch.as_tensor(vector).detach().to("cpu", torch.float32)
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"The vector is a {type(vector).__name__}: give a tensor of numbers.") from None
-    if not step.isfinite().all():
+    if not (step := direction * scale).isfinite().all():
         raise InputError("The vector holds NaN or infinity: give finite numbers.")
 
     def taps(place: Place, runtime: Runtime, prompt: Prompt) -> Iterable[Tap]:
@@ -218,7 +220,9 @@ def steer(
             )
         yield _edit(site, layer, place, runtime, prompt, lambda x, *_: x + step.to(x.device))
 
-    call = _call("steer", repr(site), f"<vector of length {float(step.norm()):.3g}>", layer=layer)
+    # The checksum lets a diff tell two vectors of one length apart.
+    name = f"<vector {zlib.crc32(direction.numpy().tobytes()):08x} of length {float(direction.norm()):.3g}>"
+    call = _call("steer", repr(site), name, layer=layer, scale=None if scale == 1 else scale)
     return Intervention(call, Place.of(where, tokens, media, frames), taps)
 
 
@@ -260,7 +264,10 @@ def hook(
 
     name = getattr(fn, "__name__", type(fn).__name__)
     return Intervention(
-        _call("hook", repr(site), name, layer=layer), Place.of(where, tokens, media, frames), taps
+        _call("hook", repr(site), name, layer=layer),
+        Place.of(where, tokens, media, frames),
+        taps,
+        function=fn,
     )
 
 

@@ -16,7 +16,7 @@ from workbench.errors import InputError
 from workbench.grounding import Box, iou
 from workbench.grounding.regions import XYXY, bounds
 from workbench.inspect.layout import Layout, cell_boxes, token_map
-from workbench.inspect.selection import Selection, is_several, plain, select, select_media
+from workbench.inspect.selection import Selection, is_several, media_of, plain, select, select_media
 from workbench.inspect.sites import in_tower, rows_in_tower
 from workbench.prompt import Prompt, Visual
 from workbench.runtime.answer import Spelling
@@ -40,11 +40,9 @@ class Place:
     def of(cls, where: Where, tokens: Selection, media: int | None, frames: Selection = None) -> Place:
         if where is not None and tokens is not None:
             raise InputError("where and tokens both say where the edit acts: give one.")
-        if media is None:
-            media = where.media if isinstance(where, Box) else 0
-        place = cls(media=check_int("media", media), frames=kept(frames))
         if isinstance(tokens, str | Box):
             where, tokens = tokens, None
+        place = cls(media=check_int("media", media_of(where, media)), frames=kept(frames))
         if isinstance(where, Integral | slice | range):
             where, tokens = None, where
         if isinstance(where, str):
@@ -164,4 +162,6 @@ def _checked_box(where: Any) -> XYXY:
         raise InputError(f"{where} could be a box or four tokens: give a tuple for a box, or use tokens=.")
     if x1 >= x2 or y1 >= y2:
         raise InputError(f"The box {box} is empty or has its corners reversed: give (x1, y1, x2, y2).")
+    if not isinstance(where, Box) and max(box) <= 1 and any(side % 1 for side in box):
+        raise InputError(f"The box {box} lies within one pixel: give pixels of the original, not fractions.")
     return box

@@ -14,7 +14,7 @@ from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.grounding.regions import XYXY, bounds
-from workbench.inspect.selection import Selection, select, select_media
+from workbench.inspect.selection import Selection, media_of, select, select_media
 from workbench.prompt import Prompt, Visual
 from workbench.viz import html
 
@@ -40,12 +40,15 @@ class Layout:
         self._prompt = prompt
         self._token_map = token_map
 
-    def tokens(self, box: Box | Sequence[float], media: int = 0, frames: Selection = None) -> list[int]:
+    def tokens(
+        self, box: Box | Sequence[float], media: int | None = None, frames: Selection = None
+    ) -> list[int]:
         """The prompt's tokens whose cells overlap a box, in pixels of the original.
 
         Tiles and their overview both count. `frames` picks a video's time steps; the default is all.
+        The picture is `media`, or else a Box's own, or else the first.
         """
-        span = self._prompt.spans[select_media(self._prompt, media)]
+        span = self._prompt.spans[select_media(self._prompt, media_of(box, media))]
         cells, steps = self._cells(span.visual)
         in_time = np.isin(steps, select("frames", frames, span.visual.views[0].frames))
         return span.indices[overlapping(cells, box) & in_time].tolist()

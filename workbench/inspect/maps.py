@@ -1,12 +1,12 @@
 """From the heads' attention to one map, and how well a map finds a box. Nothing here runs a model.
 
 `asked` and `generic` are float32 [layers, heads, picture tokens]: the pictures' part of the row in question,
-and of the generic prompt's.
+and of the generic prompt's. They may come a layer at a time, so that neither is ever copied whole.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,19 +21,24 @@ TINY = 1e-20
 _SINK_TIMES, _SINK_SHARE = 5, 0.005
 
 
-def contrast(asked: Tensor, generic: Tensor) -> tuple[Tensor, Tensor]:
+def contrast(asked: Iterable[Tensor], generic: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     """A map [picture tokens] that sums to 1, and each head's weight in it, [layers, heads].
 
     A head's attention to a token counts by the log of how much larger a part of the head's map it is than
     under the generic prompt. A sink is as large in both, so it drops out. Heads are then weighted by their
     totals, which favours the few that both look at the picture and follow the question.
     """
-    total, weights = torch.zeros(asked.shape[-1]), torch.zeros(asked.shape[:2])
-    for layer, (ours, theirs) in enumerate(zip(asked, generic)):
+    total, weights = torch.zeros(()), []
+    for ours, theirs in zip(asked, generic):
         gain = ours * (shares(ours) / shares(theirs).clamp_min(TINY)).clamp_min(1).log()
-        weights[layer] = gain.sum(-1)
-        total += weights[layer] @ gain
-    return shares(total), weights
+        weights.append(gain.sum(-1))
+        total = total + weights[-1] @ gain
+    return shares(total), torch.stack(weights)
+
+
+def mean(asked: Iterable[Tensor]) -> Tensor:
+    """[picture tokens]: the mean over layers and heads."""
+    return torch.stack([layer.mean(0) for layer in asked]).mean(0)
 
 
 def shares(values: Tensor) -> Tensor:
@@ -47,11 +52,11 @@ def best_heads(scores: Tensor, count: int) -> list[tuple[int, int]]:
 
 
 def find_sinks(asked: Tensor) -> np.ndarray:
-    """bool [tokens], from all the layers' attention to one picture.
+    """bool [tokens], from the mean of each layer's heads over one picture, [layers, tokens].
 
     The first half of the layers hardly follows the question, so what stands out there is a sink.
     """
-    early = shares(asked[: max(1, len(asked) // 2)].mean((0, 1)))
+    early = shares(asked[: max(1, len(asked) // 2)].mean(0))
     return (early > max(_SINK_TIMES / len(early), _SINK_SHARE)).numpy()
 
 

@@ -22,11 +22,11 @@ GENERIC_PROMPT = "Describe the image."
 def mean_row(run: Run, queries: Sequence[int]) -> Tensor:
     """[layers, heads, keys]: the mean row of these tokens of prompt + answer, over the last one's keys."""
     capture = Capture(site="pattern", tokens=np.array(queries), pool="mean")
-    return _read(run, run.replay([capture], read_until=max(queries) + 1), capture)
+    return torch.stack(_read(run, run.replay([capture], read_until=max(queries) + 1), capture))
 
 
-def generic_row(run: Run) -> Tensor:
-    """[layers, heads, keys]: the row that would start the answer to GENERIC_PROMPT, with no edits.
+def generic_row(run: Run) -> list[Tensor]:
+    """By layer, [heads, keys]: the row that would start the answer to GENERIC_PROMPT, with no edits.
 
     The prompt is kept up to the end of its last picture, so that the prefix cache supplies the pictures.
     """
@@ -50,10 +50,10 @@ def generic_row(run: Run) -> Tensor:
     return _read(run, request, capture)
 
 
-def _read(run: Run, request: Request, capture: Capture) -> Tensor:
+def _read(run: Run, request: Request, capture: Capture) -> list[Tensor]:
     spec, keys = run.runtime.family.spec, len(request.prompt) + len(request.forced)
-    # The row, the generic row, and the pictures' part of each.
-    check_fits("The attention map", 4 * 4 * spec.layers * spec.heads * keys, "lower max_pixels or nframes")
+    # A map holds two rows: its own and the generic prompt's.
+    check_fits("The attention map", 2 * 4 * spec.layers * spec.heads * keys, "lower max_pixels or nframes")
     [replayed] = run.runtime.engine.run([request])
     values = replayed.recordings[capture].values
-    return torch.stack([values.pop(layer) for layer in range(spec.layers)])
+    return [values.pop(layer) for layer in range(spec.layers)]

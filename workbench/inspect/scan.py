@@ -14,11 +14,11 @@ from workbench.checks import check_int, check_names
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.grounding.regions import bounds
-from workbench.inspect.edits import Intervention
+from workbench.inspect.edits import Intervention, ablate, knockout
 from workbench.inspect.layout import backdrops, cell_boxes
 from workbench.inspect.rerun import prepare
-from workbench.inspect.score import _encode
-from workbench.inspect.selection import is_several, select, select_media
+from workbench.inspect.score import encode_answer
+from workbench.inspect.selection import is_several, media_of, select, select_media
 from workbench.prompt import Visual
 from workbench.runtime.answer import Spelling
 from workbench.runtime.run import Run
@@ -76,7 +76,7 @@ def scan(
     regions: Iterable[Box | Sequence[float]] | None = None,
     answer: str | None = None,
     token: str | int | slice | None = None,
-    media: int = 0,
+    media: int | None = None,
     **unknown: Any,
 ) -> Scan:
     """Score the answer under `edit(layer)` for each of `layers`, or `edit(box)` for each region or grid cell.
@@ -92,6 +92,11 @@ def scan(
         )
     visual, shape = None, [-1]
     if layers is not None:
+        if edit in (knockout, ablate):  # they would take each layer for a token or a head
+            raise InputError(
+                f"The first argument of wb.{edit.__name__} is not a layer: "
+                f"give lambda layer: wb.{edit.__name__}(..., layers=layer)."
+            )
         family = run.runtime.family
         places: list[Any] = (
             select("layers", layers, family.spec.layers)
@@ -100,7 +105,10 @@ def scan(
         )
         arguments = places
     else:
-        media = select_media(run.prompt, media)
+        regions = None if regions is None else _listed("regions", regions)
+        media, *others = {select_media(run.prompt, media_of(box, media)) for box in regions or [None]}
+        if others:
+            raise InputError("The regions lie on several pictures: scan one picture's at a time.")
         visual = run.prompt.spans[media].visual
         if grid is not None:
             shape = [
@@ -113,7 +121,7 @@ def scan(
         places = [bounds(box) for box in _listed("regions", regions)]
         arguments = [Box("", box, media=media) for box in places]
 
-    ids = run.answer_ids if answer is None else _answer_ids(run, answer)
+    ids = run.answer_ids if answer is None else encode_answer(run, answer)
     spelling = Spelling(run.runtime.tokenizer, ids)
     chosen = spelling.select(token)
 
@@ -134,9 +142,3 @@ def _listed(name: str, given: Any) -> list[Any]:
     if not listed:
         raise InputError(f"{name}={given!r}: give a list with at least one entry.")
     return listed
-
-
-def _answer_ids(run: Run, answer: str) -> list[int]:
-    if not isinstance(answer, str) or not answer:
-        raise InputError(f"answer={answer!r}: give some text, or leave it out to score the run's own.")
-    return _encode(run, answer)

@@ -52,9 +52,7 @@ def score(run: Run, answers: str | Iterable[str]) -> Scores:
         raise InputError("There is no answer to score: give some, as in ['red', 'blue'].")
     room, encoded = run.runtime.capacity.context - len(run.prompt), {}
     for answer in listed:
-        if not isinstance(answer, str) or not answer:
-            raise InputError(f"Cannot score {answer!r}: give each answer as text that is not empty.")
-        encoded[answer] = _encode(run, answer)
+        encoded[answer] = encode_answer(run, answer)
         if len(encoded[answer]) > room:
             raise InputError(
                 f"An answer has {len(encoded[answer])} tokens, but max_model_len leaves {room}: shorten it."
@@ -62,8 +60,10 @@ def score(run: Run, answers: str | Iterable[str]) -> Scores:
     return Scores(run, encoded)
 
 
-def _encode(run: Run, answer: str) -> list[int]:
+def encode_answer(run: Run, answer: str) -> list[int]:
     """Box markers are tokens, as in the model's own answers. Any other special token's name is text."""
+    if not isinstance(answer, str) or not answer:
+        raise InputError(f"Cannot score {answer!r}: give an answer as text that is not empty.")
     tokenizer, ids, done = run.runtime.tokenizer, [], 0
     for match in tokenizer.special_pattern.finditer(answer):
         if match[0] in run.runtime.family.answer_markup:

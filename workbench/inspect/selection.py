@@ -7,6 +7,7 @@ from typing import Any
 
 from workbench.checks import check_int
 from workbench.errors import InputError
+from workbench.grounding import Box, Point
 from workbench.prompt import Prompt
 
 Selection = int | Iterable[int] | slice | None
@@ -35,6 +36,13 @@ def is_several(chosen: object) -> bool:
     """Whether a selection keeps its axis, as it would when indexing a tensor."""
     chosen = plain(chosen)
     return chosen is None or (isinstance(chosen, Iterable | slice) and not isinstance(chosen, str))
+
+
+def media_of(place: object, media: int | None) -> int:
+    """The picture that the caller named, or else a Box's or Point's own, or else the first."""
+    if media is not None:
+        return media
+    return place.media if isinstance(place, Box | Point) else 0
 
 
 def select_media(prompt: Prompt, media: int) -> int:

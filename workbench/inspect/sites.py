@@ -6,7 +6,7 @@ import torch
 
 from workbench.engine.config import free_memory
 from workbench.errors import InputError
-from workbench.inspect.selection import Selection, select
+from workbench.inspect.selection import Selection, plain, select
 from workbench.models.family import Family
 from workbench.prompt import Visual
 from workbench.taps import LAYERLESS_SITES, SITES
@@ -17,7 +17,7 @@ _SHARE = 0.45
 
 def layers_at(family: Family, site: str, chosen: Selection) -> list[int]:
     if site in LAYERLESS_SITES:
-        if chosen is not None and chosen != 0:
+        if plain(chosen) not in (None, 0):
             raise InputError(f"{site!r} occurs once, so it has no layer {chosen!r}: leave the layer out.")
         return [0]
     return select("layer", chosen, family.tower_spec.depth if in_tower(site) else family.spec.layers)

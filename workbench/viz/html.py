@@ -83,14 +83,20 @@ def card(
     answer: str,
     figures: Sequence[Markup] = (),
     facts: Mapping[str, str] | None = None,
+    edits: Sequence[str] = (),
 ) -> Markup:
-    """One question and its answer, then the figures side by side, then the facts in small print."""
+    """A question, any edits and the answer, then the figures side by side, then the facts in small print."""
     # Splitting on a group puts the special tokens at the odd indices. They are shown, but faintly.
     pieces = enumerate(_SPECIAL_TOKEN.split(str(answer)))
     marked = _join(_element("span", piece, "wb-token") if index % 2 else piece for index, piece in pieces)
+    lines = [
+        ("Prompt", "wb-prompt", prompt),
+        *(("Edit", "wb-edit", edit) for edit in edits),
+        ("Answer", "wb-answer", marked),
+    ]
     dialogue = [
         _element("dt", role) + Markup('<dd class="{}" dir="auto">{}</dd>').format(style, _text(words))
-        for role, style, words in (("Prompt", "wb-prompt", prompt), ("Answer", "wb-answer", marked))
+        for role, style, words in lines
     ]
     pairs = (_element("dt", name) + _element("dd", value) for name, value in (facts or {}).items())
     sections = [

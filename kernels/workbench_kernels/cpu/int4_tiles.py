@@ -11,6 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from workbench_kernels.cpu.emit import F32, FLOATS, I8, I64, INTS, Emitter, Value, floats, ints
+from workbench_kernels.cpu.panels import Reader
 from workbench_kernels.cpu.target import LANES, REGISTERS
 from workbench_kernels.cpu.tiles import accumulate, add_to_row, clamped_rows
 from workbench_kernels.cpu.vectors import INT, NOTHING, primitive
@@ -88,6 +89,21 @@ def _widener(emit: Emitter, zero: Value, scale_address: Value) -> Callable[[Valu
         return lambda codes: emit.call("llvm.x86.avx512.permvar.sf.512", FLOATS, table, codes)
     offset = b.fmul(_negated_zero(emit, zero), scale)
     return lambda codes: emit.fma(b.sitofp(b.and_(codes, ints(15)), FLOATS), scale, offset)
+
+
+def reader(group: int) -> Reader:
+    """For many tokens: a register of one output's weights, widened."""
+
+    def read(emit: Emitter, weight: list[Value], inputs: Value, output: Value, first: Value) -> Value:
+        b, half = emit.builder, I64(BLOCK // 2)
+        place = emit.offset(first, output, inputs)
+        _, zero, scale = _advanced(emit, group, (weight[0], weight[1], weight[2]), b.udiv(place, I64(group)))
+        byte = emit.offset(b.urem(place, half), b.udiv(place, I64(BLOCK)), half)
+        pairs = b.zext(emit.load_as(ir.VectorType(I8, LANES), emit.offset(weight[0], byte)), INTS)
+        shift = b.mul(b.udiv(b.urem(first, I64(BLOCK)), half), I64(4))
+        return _widener(emit, zero, scale)(b.lshr(pairs, emit.splat(b.trunc(shift, INTS.element))))
+
+    return read
 
 
 def _add_widened(emit: Emitter, group: int, xs: list[Value], columns: list[Column], totals: Sums) -> None:

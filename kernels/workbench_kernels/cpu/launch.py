@@ -231,3 +231,9 @@ class Kernel:
 
 def kernel(layout: str) -> Callable[[Callable[[Any, int], int]], Kernel]:
     return lambda function: Kernel(function, layout)
+
+
+def even_share(total: int, most: int, unit: int) -> int:
+    """The size of near-equal parts of about `most` at most, rounded up to a multiple of `unit`."""
+    parts = -(-total // most)
+    return -(-total // (parts * unit)) * unit

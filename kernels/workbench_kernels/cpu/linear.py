@@ -1,4 +1,4 @@
-"""x @ weight.T + bias, from the weights as stored: they are widened in registers and never copied."""
+"""x @ weight.T + bias, from the weights as stored: they are widened on the way and never copied whole."""
 
 from functools import lru_cache
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench_kernels.cpu import panels
 from workbench_kernels.cpu.checks import address, packed, refusal
-from workbench_kernels.cpu.emit import ITEM_BYTES
-from workbench_kernels.cpu.launch import Kernel
+from workbench_kernels.cpu.emit import ITEM_BYTES, Emitter, Value
+from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.tiles import CACHE_LINE, DOT_COLUMNS, DOT_ROWS, dot_tile
 from workbench_kernels.cpu.vectors import load_within, splat, store_within
@@ -68,13 +69,16 @@ def _kernel_for(dtype: str) -> Kernel:
     return Kernel(multiply, "q" * 10)
 
 
+def _reader(dtype: str) -> panels.Reader:
+    def read(emit: Emitter, weight: list[Value], inputs: Value, output: Value, first: Value) -> Value:
+        address = emit.offset(weight[0], emit.offset(first, output, inputs), ITEM_BYTES[dtype])
+        return emit.load(address, None, dtype)
+
+    return read
+
+
 _KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES}
-
-
-def even_share(total: int, most: int, unit: int) -> int:
-    """The size of near-equal parts of about `most` at most, rounded up to a multiple of `unit`."""
-    parts = -(-total // most)
-    return -(-total // (parts * unit)) * unit
+_PANELS = {getattr(torch, dtype): panels.PanelProduct(dtype, _reader(dtype)) for dtype in ITEM_BYTES}
 
 
 @lru_cache(maxsize=1024)
@@ -105,6 +109,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weights = address("weight", weight, (outputs, inputs), dtype)
     biases = 0 if bias is None else address("bias", bias, (outputs,))
     out = x.new_empty(tokens, outputs)
+    if panels.serves(tokens, inputs):
+        return _PANELS[dtype](out, x, biases, (weights, 0, 0))
     tasks, rows, columns, depth = _plan(tokens, outputs, inputs, torch.get_num_threads())
     _KERNELS[dtype](
         tasks, out.data_ptr(), x.data_ptr(), weights, biases, tokens, outputs, inputs, rows, columns, depth

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench_kernels.cpu import panels
 from workbench_kernels.cpu.checks import address, packed, refusal
 from workbench_kernels.cpu.int4_tiles import (
     TILE_COLUMNS,
@@ -14,9 +15,9 @@ from workbench_kernels.cpu.int4_tiles import (
     group_span,
     int4_tile,
     is_arranged,
+    reader,
 )
-from workbench_kernels.cpu.launch import Kernel
-from workbench_kernels.cpu.linear import even_share
+from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import load_within, splat, store_within
 from workbench_kernels.int4 import GROUP_SIZES, Int4Matrix
@@ -42,7 +43,7 @@ def _arranging(group: int) -> Kernel:
 
 
 def _kernel_for(group: int) -> Kernel:
-    dot, span = int4_tile(group), group_span(group)
+    dot, span = int4_tile(group), 4 * group_span(group)
 
     def multiply(arguments: Any, task: int) -> int:
         """One block of the result, `rows` by `columns`."""
@@ -68,7 +69,7 @@ def _kernel_for(group: int) -> Kernel:
                         width = -(-(right - column) // gap)
                     dot(
                         out + 4 * (row * outputs + column), 4 * outputs, 4 * gap,
-                        x + 4 * span * (row * groups + first), 4 * span * groups, min(TILE_ROWS, bottom - row),
+                        x + span * (row * groups + first), span * groups, min(TILE_ROWS, bottom - row),
                         codes + at * (group // 2), zeros + at, scales + 4 * at, gap * groups, width, length,
                     )  # fmt: skip
         return 0
@@ -78,6 +79,7 @@ def _kernel_for(group: int) -> Kernel:
 
 
 _KERNELS = {group: _kernel_for(group) for group in GROUP_SIZES}
+_PANELS = {group: panels.PanelProduct(f"int4_{group}", reader(group)) for group in GROUP_SIZES}
 _ARRANGE = {group: _arranging(group) for group in GROUP_SIZES if is_arranged(group)}
 
 
@@ -106,6 +108,8 @@ def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
     scales = address("scales", weight.scales, (outputs, groups))
     biases = 0 if bias is None else address("bias", bias, (outputs,))
     out, group = x.new_empty(tokens, outputs), inputs // groups
+    if panels.serves(tokens, inputs):
+        return _PANELS[group](out, x, biases, (codes, zeros, scales))
     if is_arranged(group):
         given, x = x, x.new_empty(tokens * groups, group_span(group))
         _ARRANGE[group](

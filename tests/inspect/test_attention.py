@@ -10,6 +10,7 @@ from PIL import Image
 
 from tests.support.agreement import stats
 from tests.support.cases import moving_texture, texture
+from tests.support.scenes import find_task
 from workbench import LLM, InputError, samples
 from workbench.inspect import maps
 from workbench.inspect.answer_maps import answer_maps
@@ -100,6 +101,15 @@ def test_a_sink_is_found_and_drops_out_of_the_contrast():
     assert np.flatnonzero(maps.find_sinks(asked.mean(1))).tolist() == [7]
     values, heads = maps.contrast(asked, generic)
     assert values[20] == pytest.approx(1) and maps.best_heads(heads, 1) == [(3, 1)]
+
+
+def test_the_object_that_was_asked_for_is_no_sink(shapes):
+    picture, prompt, shape = find_task(0, 448, 336)
+    result = shapes.ask(picture, prompt, max_tokens=3)
+    looked, tokens = result.attention(2, method="raw"), result.layout.tokens((0, 0, 448, 336))
+    suspects = np.array(tokens)[maps.find_sinks(looked.weights.mean(1)[:, tokens])]
+    assert set(suspects) & set(result.layout.tokens(shape.xyxy(448, 336)))
+    assert looked.sinks == []
 
 
 def test_several_pictures_and_a_video_each_get_their_own_keys(qwen):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -94,10 +95,11 @@ def attention(
 
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
-    by_layer = row.mean(1)
-    sinks = [token for s in spans for token in s.indices[maps.find_sinks(by_layer[:, s.indices])].tolist()]
+    generic = cache(partial(generic_row, run))
+    sinks = _standing_out(run, row)
+    sinks = sorted(sinks and sinks & _standing_out(run, generic()))
     share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
-    grids, how = _make_grids(run, row, chosen, method)
+    grids, how = _make_grids(run, row, generic, chosen, method)
     notes = [f"{share:.0%} on pictures", how]
     if sinks:
         notes.append(f"{len(sinks)} sink{'s' * (len(sinks) > 1)} crossed")
@@ -125,13 +127,22 @@ def _grid_of(chosen: Chosen) -> tuple[Tensor, Tensor]:
     return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
 
 
+def _standing_out(run: Run, row: Tensor | list[Tensor]) -> set[int]:
+    """The picture tokens that look like sinks in one row. The object that was asked about may be one."""
+    means = torch.stack([layer.mean(0) for layer in row])
+    found = (span.indices[maps.find_sinks(means[:, span.indices])] for span in run.prompt.spans)
+    return {token for tokens in found for token in tokens.tolist()}
+
+
 def _on_pictures(run: Run, row: Tensor | list[Tensor], chosen: Chosen) -> Iterator[Tensor]:
     """[chosen heads, picture tokens] for each chosen layer in turn."""
     keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
     return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
 
 
-def _make_grids(run: Run, row: Tensor, chosen: Chosen, method: str) -> tuple[list[Tensor], str]:
+def _make_grids(
+    run: Run, row: Tensor, generic: Callable[[], list[Tensor]], chosen: Chosen, method: str
+) -> tuple[list[Tensor], str]:
     """Each picture's map, and how it was made."""
     asked = _on_pictures(run, row, chosen)
     if method == "raw":
@@ -140,12 +151,12 @@ def _make_grids(run: Run, row: Tensor, chosen: Chosen, method: str) -> tuple[lis
     if method == "heads" and calibration is not None:
         scores, count, source = calibration.shares[_grid_of(chosen)], len(calibration.heads), "calibrated"
     else:
-        generic = _on_pictures(run, generic_row(run), chosen)
+        usual = _on_pictures(run, generic(), chosen)
         if method == "relative":
-            pairs = zip(_lay_out(run, maps.mean(asked)), _lay_out(run, maps.mean(generic)))
+            pairs = zip(_lay_out(run, maps.mean(asked)), _lay_out(run, maps.mean(usual)))
             ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
             return ratios, "relative to a generic prompt"
-        values, scores = maps.contrast(asked, generic)
+        values, scores = maps.contrast(asked, usual)
         if method == "contrast":
             return _lay_out(run, values), "contrast with a generic prompt"
         count, source = DEFAULT_TOP, "uncalibrated"

@@ -54,7 +54,7 @@ def best_heads(scores: Tensor, count: int) -> list[tuple[int, int]]:
 def find_sinks(asked: Tensor) -> np.ndarray:
     """bool [tokens], from the mean of each layer's heads over one picture, [layers, tokens].
 
-    The first half of the layers hardly follows the question, so what stands out there is a sink.
+    The first half of the layers follows the question least, so a sink stands out there.
     """
     early = shares(asked[: max(1, len(asked) // 2)].mean(0))
     return (early > max(_SINK_TIMES / len(early), _SINK_SHARE)).numpy()

@@ -130,7 +130,8 @@ class _Store:
         """The rows in token order. The pieces are let go, so that they are never held twice."""
         count = int(self.seen.sum())
         if self.pooled is not None:
-            return self.pooled / count if self.pool == "mean" else self.pooled
+            pooled, self.pooled = self.pooled, None
+            return pooled.div_(count) if self.pool == "mean" else pooled
         rank = np.cumsum(self.seen) - 1
         widest = max((values.shape[1:] for _, values in self.pieces), key=lambda shape: shape[-1])
         whole = torch.zeros(count, *widest, dtype=torch.float32)

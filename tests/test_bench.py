@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from workbench import LLM
 from workbench.bench import preprocessing, shapes
 from workbench.cli import main
 from workbench.doctor import kernels
@@ -30,6 +31,13 @@ def test_generation_reports_both_sides(qwen_folder, capsys):
     assert table["header"][1:3] == ["workbench", "transformers-float32"]
     work, ours, base, ratio, _ = table["rows"][0]
     assert (work, ratio) == ("Decode, batch 1 (tok/s)", f"{ours / base:.1f}x")
+
+
+def test_a_packed_shape_loads_in_4_bits(tmp_path, monkeypatch):
+    monkeypatch.setitem(shapes.SHAPES, "tiny", (256, 384, 2, 2, 1, 512, True))
+    monkeypatch.setattr(shapes, "TOWER", {"depth": 1, "embed_dim": 32, "mlp_ratio": 2, "num_heads": 2})
+    with LLM(shapes.write_checkpoint("tiny-awq", tmp_path), quantization="awq") as llm:
+        assert len(llm.ask(None, "Hello", max_tokens=3, ignore_eos=True).tokens) == 3
 
 
 def test_both_readers_give_the_same_pixels(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from workbench.media import load_image
 RIVALS = ("transformers-float32", "transformers-bfloat16", "transformers-float16", "vllm")
 _QUESTION, _SECOND_QUESTION = "Describe this picture.", "What color is the suit?"
 _BATCHES = (1, 8)
+_PEAK = "Peak memory, loading included (GiB)"
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:
@@ -39,7 +40,7 @@ def compare(
     check_names("engine to compare with", against or (), RIVALS)
     if "vllm" in (against or ()) and not find_spec("vllm"):
         raise InputError("vLLM is not installed: install it, or leave it out of --against.")
-    photo = load_image(samples.photo("astronaut")).resize((448, 448))
+    photo = _photo()
     with ExitStack() as stack:
         ours = stack.enter_context(Isolated("workbench", Ours, model, settings))
         facts, sides = ours.call("describe"), {"workbench": ours}
@@ -53,14 +54,11 @@ def compare(
         step_bytes, kv_bytes, operations = ours.call("costs", photo, _QUESTION)
         bandwidth, matmul_rate = ours.call("limits")
 
-    names = list(sides)
     title = "{model} on {device}, {weights} weights, computing in {dtype}".format(**facts)
-    table = Table(title, ["Work", *names, "Ratio", "Share of the machine"])
+    table = Table(title, ["Work", *sides, "Ratio", "Share of the machine"])
 
     def add(work: str, costs: Mapping[str, float], share: str = "", per: float | None = None) -> None:
-        shown = [cost if per is None else per / cost for cost in map(costs.__getitem__, names)]
-        ratio = f"{costs[names[1]] / costs['workbench']:.1f}x" if len(names) > 1 else ""
-        table.rows.append([work, *shown, ratio, share])
+        table.rows.append([*_row(work, costs, per), share])
 
     for batch in _BATCHES:
         step = times[f"decode {batch}"]
@@ -69,15 +67,48 @@ def compare(
     rate = operations / times["first"]["workbench"]
     add("First token (s)", times["first"], f"{rate / matmul_rate:.0%} of matmul rate")
     add("Second question, first token (s)", times["first"] | times["second"])
-    add("Peak memory, loading included (GiB)", peaks | ({"vllm": float("nan")} if "vllm" in peaks else {}))
+    add(_PEAK, peaks | ({"vllm": float("nan")} if "vllm" in peaks else {}))
     table.notes.append(
-        f"Medians of {rounds} rounds. A 448x448 picture in a prompt of {length} tokens; {steps} "
-        "decode steps after "
-        "text prompts of that length. Only the second question, and only in workbench, uses a cache. "
-        "The machine "
-        f"read {bandwidth / 1e9:,.0f} GB/s and multiplied at {matmul_rate / 1e9:,.0f} GFLOP/s."
+        f"{_method(rounds, length, steps)} Only the second question, and only in workbench, uses a cache. "
+        f"The machine read {bandwidth / 1e9:,.0f} GB/s and multiplied at {matmul_rate / 1e9:,.0f} GFLOP/s."
     )
     return table
+
+
+def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], rounds: int, steps: int) -> Table:
+    """Our engine on both sides: a 4-bit checkpoint, and one of the same shape in 16 bits."""
+    with (
+        Isolated("4 bits", Ours, packed, settings) as small,
+        Isolated("16 bits", Ours, plain, settings) as large,
+    ):
+        sides = {"workbench": small, "16 bits": large}
+        times, length = _take_turns(sides, _photo(), rounds, steps)
+        peaks = {name: side.peak_bytes() / 2**30 for name, side in sides.items()}
+        title = "{model} on {device}, computing in {dtype}".format(**small.call("describe"))
+    table = Table(title, ["Work", "4 bits", "16 bits", "Ratio"])
+    for batch in _BATCHES:
+        table.rows.append(_row(f"Decode, batch {batch} (tok/s)", times[f"decode {batch}"], per=batch))
+    table.rows += [_row("First token (s)", times["first"]), _row(_PEAK, peaks)]
+    table.notes.append(_method(rounds, length, steps))
+    return table
+
+
+def _photo() -> Image.Image:
+    return load_image(samples.photo("astronaut")).resize((448, 448))
+
+
+def _row(work: str, costs: Mapping[str, float], per: float | None = None) -> list[str | float | None]:
+    """Each side's cost, or `per` over it, and the second side's cost over the first's."""
+    ours, *others = costs.values()
+    shown = [cost if per is None else per / cost for cost in costs.values()]
+    return [work, *shown, f"{others[0] / ours:.1f}x" if others else ""]
+
+
+def _method(rounds: int, length: int, steps: int) -> str:
+    return (
+        f"Medians of {rounds} rounds. A 448x448 picture in a prompt of {length} tokens; "
+        f"{steps} decode steps after text prompts of that length."
+    )
 
 
 def _default_rivals(facts: Mapping[str, Any]) -> list[str]:

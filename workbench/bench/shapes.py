@@ -12,7 +12,17 @@ SHAPES = {
     "qwen2-vl-7b": (3584, 18944, 28, 28, 4, 152064, False),
     "qwen2-vl-72b": (8192, 29568, 80, 64, 8, 152064, False),
 }
+TOWER = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
+PACKED = "-awq"  # after the name of a shape, gives its decoder 4-bit weights
 _SHARD_BYTES = 2**30
+
+
+def write_checkpoint(name: str, parent: Path) -> Path:
+    folder = parent / name
+    folder.mkdir()
+    write_metadata(name, folder)
+    write_random_weights(folder)
+    return folder
 
 
 def write_metadata(name: str, folder: Path) -> None:
@@ -22,16 +32,10 @@ def write_metadata(name: str, folder: Path) -> None:
     toy = samples.shapes_model()
     for file in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json":
         (folder / file).write_bytes((toy / file).read_bytes())
-    width, mlp_width, layers, heads, kv_heads, vocabulary, tied = SHAPES[name]
+    width, mlp_width, layers, heads, kv_heads, vocabulary, tied = SHAPES[name.removesuffix(PACKED)]
     config: dict[str, Any] = json.loads((toy / "config.json").read_bytes())
     config |= {"dtype": "bfloat16", "tie_word_embeddings": tied}
-    config["vision_config"] |= {
-        "depth": 32,
-        "embed_dim": 1280,
-        "mlp_ratio": 4,
-        "num_heads": 16,
-        "hidden_size": width,
-    }
+    config["vision_config"] |= {**TOWER, "hidden_size": width}
     config["text_config"] |= {
         "hidden_size": width,
         "intermediate_size": mlp_width,
@@ -42,6 +46,8 @@ def write_metadata(name: str, folder: Path) -> None:
         "vocab_size": vocabulary,
         "rope_parameters": {"mrope_section": [16, 24, 24], "rope_theta": 1e6, "rope_type": "default"},
     }
+    if name.endswith(PACKED):
+        config["quantization_config"] = {"quant_method": "awq", "bits": 4, "group_size": 128}
     (folder / "config.json").write_text(json.dumps(config))
     processor = json.loads((toy / "preprocessor_config.json").read_bytes())
     processor |= {"min_pixels": 4 * 28 * 28, "max_pixels": 16384 * 28 * 28}
@@ -56,16 +62,24 @@ def write_random_weights(folder: Path) -> None:
     from workbench.layers.slots import slots_of
     from workbench.models.checkpoint import Checkpoint
     from workbench.models.model import Model
+    from workbench.models.quantization import read_scheme, use_int4
     from workbench.models.registry import family_of
 
     family = family_of(Checkpoint.find(folder))
-    slots = slots_of(Model(family.spec, family.build_tower()))
-    noise = (0.02 * torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))).bfloat16()
+    model, generator = Model(family.spec, family.build_tower()), torch.Generator().manual_seed(0)
+    noise = (0.02 * torch.randn(1_000_003, generator=generator)).bfloat16()
+    codes = torch.randint(-(2**31), 2**31, noise.shape, generator=generator).int()
+    sources = {"qweight": codes, "qzeros": codes, "scales": noise.abs().half() / 5}
+    if scheme := read_scheme(family.checkpoint):
+        use_int4(model, scheme, lambda stem: stem.startswith("model.layers."))
+        noise = noise.half()  # as in the releases
+    slots = slots_of(model)
     shard: dict[str, torch.Tensor] = {}
     files: dict[str, str] = {}
     for index, (name, slot) in enumerate(slots.items(), 1):
         count = torch.Size(slot.shape).numel()
-        values = noise.roll(index * 1009).repeat(count // len(noise) + 1)[:count].view(slot.shape)
+        source = sources.get(name.rpartition(".")[2], noise)
+        values = source.roll(index * 1009).repeat(count // len(source) + 1)[:count].view(slot.shape)
         shard[name] = values + 1 if len(slot.shape) == 1 and name.endswith("weight") else values
         if index == len(slots) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             file = f"model-{index:05}.safetensors"

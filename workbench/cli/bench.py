@@ -18,7 +18,7 @@ from workbench.checks import check_int
 from workbench.cli import flags
 from workbench.errors import InputError
 
-_SUITES = ("generation", "preprocessing", "scaling", "server", "sweep")
+_SUITES = ("generation", "int4", "preprocessing", "scaling", "server", "sweep")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,16 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--model", help="a hub name, a folder, or shapes")
     source.add_argument(
-        "--shape", choices=shapes.SHAPES, help="random weights of a real shape (default: qwen2-vl-2b)"
+        "--shape",
+        choices=[name + suffix for name in shapes.SHAPES for suffix in ("", shapes.PACKED)],
+        help="random weights of a real shape (default: qwen2-vl-2b)",
     )
     parser.add_argument(
         "--against",
         nargs="*",
         metavar="ENGINE",
-        help="transformers-float32, transformers-bfloat16, transformers-float16 or vllm; the first "
-        "is the base",
+        help="transformers-float32, -bfloat16 or -float16, or vllm; the first is the base",
     )
-    parser.add_argument("--rounds", type=int, help="turns in generation and preprocessing (default: 3)")
+    parser.add_argument("--rounds", type=int, help="turns in generation, int4 and preprocessing (default: 3)")
     parser.add_argument("--steps", type=int, default=16, help="decode steps to time (default: 16)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
@@ -44,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     from workbench.doctor.environment import hardware
 
-    if args.rounds is not None and args.suite not in ("generation", "preprocessing"):
+    if args.rounds is not None and args.suite not in ("generation", "int4", "preprocessing"):
         raise InputError(f"The {args.suite} suite runs once: leave out --rounds.")
     args.rounds = 3 if args.rounds is None else check_int("--rounds", args.rounds, 1)
     check_int("--steps", args.steps, 1)
@@ -68,17 +69,19 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
                 "The sweep suite runs SmolVLM, or another Idefics3 by --model: leave out --shape."
             )
         return sweeping.as_table(sweeping.time_sweep(model or LAPTOP_MODEL, settings, args.steps + 1))
-    if model is None:
-        folder = scratch / (args.shape or "qwen2-vl-2b")
-        folder.mkdir()
-        shapes.write_metadata(folder.name, folder)
-        model = str(folder)
+    shape = args.shape or "qwen2-vl-2b"
     if args.suite == "preprocessing":
-        if args.model or settings:
+        if model or settings:
             raise InputError("The preprocessing suite runs no model: leave out --model and the engine flags.")
-        return preprocessing.compare(folder, scratch, args.rounds)
-    if args.model is None:
-        shapes.write_random_weights(folder)
+        shapes.write_metadata(shape, scratch)
+        return preprocessing.compare(scratch, scratch, args.rounds)
+    if args.suite == "int4":
+        if model:
+            raise InputError("The int4 suite makes its two checkpoints itself: give --shape, not --model.")
+        plain = shape.removesuffix(shapes.PACKED)
+        small, large = (str(shapes.write_checkpoint(n, scratch)) for n in (plain + shapes.PACKED, plain))
+        return generation.compare_packed(small, large, settings, args.rounds, args.steps)
+    model = model or str(shapes.write_checkpoint(shape, scratch))
     if args.suite == "scaling":
         return scaling.measure(model, settings, args.steps)
     if args.suite == "server":

@@ -64,6 +64,8 @@ def test_an_unreadable_file_names_the_cause(tmp_path, data, message):
         ({"media": "a.png", "box": [50, 50, 20, 20]}, "not a width and height"),
         ({"media": "a.png", "box": "0.1 0.1 0.5 0.5"}, "in fractions"),
         ({"media": "a.png", "box": "1; 2; 1,300; 400"}, "thousands or decimals"),
+        ({"media": "a.png", "box": "0; 0; 1.300; 400"}, "thousands or decimals"),
+        ({"media": "a.png", "box": "0.100 0.100 1.000 0.500"}, "in fractions"),
         ({"media": "a.png", "box": "1, 2, 3"}, "not four numbers"),
         ({"media": "", "prompt": "a"}, "the media is empty"),
         ({"img": "a.png", "prompt": "a"}, "the column 'img' names a file"),

@@ -112,6 +112,13 @@ def test_the_command_runs_resumes_and_exports(shapes, scene, tmp_path, capsys):
     assert "holds another sweep" in capsys.readouterr().err
 
 
+def test_the_command_prints_what_its_output_cannot_encode(shapes, tmp_path, monkeypatch):
+    shapes.sweep(None, ["杯", "é"], max_tokens=1, out=tmp_path)
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["sweep", "--out", str(tmp_path)]) == 0
+    assert [line.split()[0] for line in out.buffer.getvalue().splitlines()[1:]] == [rb"\u676f", b"\xe9"]
+
+
 def test_the_command_prints_a_datasets_means(rows, capsys):
     assert main(["sweep", "--dataset", str(rows), "--model", "shapes", "--max-pixels", "36*28*28"]) == 0
     header, values = (line.split() for line in capsys.readouterr().out.splitlines())
@@ -120,7 +127,13 @@ def test_the_command_prints_a_datasets_means(rows, capsys):
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [([], "Give MEDIA"), (["gone.png", "-p", "a"], "gone.png"), (["-p", "a", "--top-p", "1,2"], "top_p=2")],
+    [
+        ([], "Give MEDIA"),
+        (["gone.png", "-p", "a"], "gone.png"),
+        (["-p", "a", "--top-p", "1,2"], "top_p=2"),
+        ([".", "-p", "a"], "write --dataset ."),
+        (["a.png", "--dataset", "rows.csv"], "Both MEDIA and --dataset"),
+    ],
 )
 def test_the_command_refuses_before_it_loads_a_model(arguments, message, capsys):
     assert main(["sweep", "--model", "no/such-model!", *arguments]) == 2

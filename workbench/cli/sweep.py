@@ -7,6 +7,7 @@ Running the same command again resumes. With only --out, a saved run is shown or
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -55,11 +56,13 @@ def run(args: argparse.Namespace) -> None:
         sweep = load_run(args.out)
     else:
         raise InputError("Give MEDIA with --prompt, or --dataset. To open a saved run, give only --out.")
-    print(_as_text(sweep))
     if csv:
         sweep.to_csv(csv)
     if page:
         sweep.to_html(page)
+    # After the exports, which a closed pipe must not cost. On Windows, redirected output is not UTF-8.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(_as_text(sweep).encode(encoding, "backslashreplace").decode(encoding))
     if not (args.out or csv or page):
         print("Nothing was saved: add --out, --csv or --html to keep a sweep.", file=sys.stderr)
 
@@ -73,6 +76,13 @@ def _run(args: argparse.Namespace) -> Sweep:
     settings = {name: values if len(values) > 1 else values[0] for name, values in lists.items() if values}
     prompt = settings.pop("prompt", None)
     # A mistyped path or setting should not wait for the model to load.
+    if args.media and args.dataset:
+        raise InputError("Both MEDIA and --dataset were given: put the media in the dataset's rows.")
+    for name in args.media:
+        if os.path.isdir(name) or (os.path.isfile(name) and name.lower().endswith((".csv", ".jsonl"))):
+            raise InputError(
+                f"{name} is not a picture or video: to sweep what it holds, write --dataset {name}."
+            )
     media = resolve(args.media) or None
     if args.dataset:
         read_dataset(args.dataset)

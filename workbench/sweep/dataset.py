@@ -162,6 +162,10 @@ def _box(value: Any) -> XYXY:
         x1, y1, x2, y2 = bounds(corners)
     except InputError:
         raise InputError(f"the box {value!r} is not four numbers: write x1, y1, x2, y2.") from None
+    for edge in corners[2:] if isinstance(corners, list) and max(x2, y2) > 1 else ():
+        # As a decimal, it would end the box within ten pixels of the picture's corner.
+        if isinstance(edge, str) and re.fullmatch(r"[1-9]\.\d{3}", edge):
+            raise InputError(f"{edge!r} may have thousands or decimals: write it with no thousands mark.")
     if x2 <= x1 or y2 <= y1:
         raise InputError(f"the box {value!r} is empty: write x1, y1, x2, y2, not a width and height.")
     if max(x2, y2) <= 1:

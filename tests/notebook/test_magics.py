@@ -175,6 +175,7 @@ def test_panel_serves_on_loopback(shell, tmp_path, monkeypatch):
         ("%%wb_sweep scene.png --max-pixels 200,704\nHi", "write 200704"),
         ("%%wb_sweep scene.png --temperature 0,hot\nHi", "hot"),
         ("%wb_attention circle", "%%wb_ask first"),
+        ("%wb_attention --layers 0,2-1", "write 1-2"),
         ("%wb_panel --port 70000", "port=70000"),
     ],
 )

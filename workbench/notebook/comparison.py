@@ -35,6 +35,7 @@ _STYLE = """<style>
 .wb-compare .widget-readout { min-width: 62px; text-align: end; }
 .wb-compare .widget-slider .slider-container { min-width: 40px; }
 .wb-compare .wb.wb > * { margin: 0; }
+.wb-compare .wb.wb figure { margin-bottom: 7px; }
 </style>"""
 
 

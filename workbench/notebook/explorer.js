@@ -72,14 +72,18 @@ function render({ model, el }) {
     return element("label", "", title, select);
   }
 
+  // The space before a word stays outside its shade, or a sliver of that would hang at the end of a line.
+  const gaps = answer.tokens.map((choice) => (/^ \S/.test(choice.text) ? " " : ""));
   const spans = answer.tokens.map((choice, place) => {
-    const span = element("span", SPECIAL.test(choice.text) ? "wbx-token wbx-special" : "wbx-token", choice.text);
+    const kind = SPECIAL.test(choice.text) ? "wbx-token wbx-special" : "wbx-token";
+    const span = element("span", kind, choice.text.slice(gaps[place].length));
     span.style.background = `rgba(252, 150, 20, ${(0.7 * (1 - choice.probability)).toFixed(2)})`;
     span.onpointerenter = () => show(place);
     span.onclick = () => choose({ token: choice.index });
     return span;
   });
-  const text = Object.assign(element("div", "wbx-answer", ...spans), { tabIndex: 0, dir: "auto" });
+  const pieces = spans.flatMap((span, place) => [place ? gaps[place] : "", span]);
+  const text = Object.assign(element("div", "wbx-answer", ...pieces), { tabIndex: 0, dir: "auto" });
   text.onpointerleave = () => show(placeOf(model.get("token")));
   text.onkeydown = (event) => {
     const next = answer.tokens[placeOf(model.get("token")) + { ArrowLeft: -1, ArrowRight: 1 }[event.key]];

@@ -112,6 +112,8 @@ def indices(text: str) -> list[int]:
     chosen: list[int] = []
     for part in text.split(","):
         span = re.fullmatch(r"(\d{1,4})-(\d{1,4})", part)
+        if span and int(span[1]) > int(span[2]):
+            raise argparse.ArgumentTypeError(f"{part} runs backwards: write {span[2]}-{span[1]}")
         chosen += range(int(span[1]), int(span[2]) + 1) if span else [int(part)]
     return chosen
 

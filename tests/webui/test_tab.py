@@ -1,5 +1,7 @@
 """What a tab does, and the Python that repeats it, without a browser."""
 
+import re
+
 import pytest
 
 import workbench as wb
@@ -106,6 +108,14 @@ def test_a_comparison_is_one_batch(qwen, tab, monkeypatch):
     assert views.comparison(tab).count("fps had no effect") == 1
 
 
+def test_a_comparison_says_how_many_frames_each_rate_gave(shapes, tmp_path):
+    tab = Tab([examples_for(shapes._runtime.family, tmp_path)[2].file])  # six frames in three seconds
+    tab.compare(
+        shapes, [["a", *boxes(fps=fps, max_pixels="112x112", max_tokens="1")] for fps in ("2", "1.4")]
+    )
+    assert re.findall(r"(\d+) frames", views.comparison(tab)) == ["6", "4"]
+
+
 def test_words_cover_the_answer(qwen):
     answer = ask(Tab(), qwen, "Noise.", temperature="3", seed="1", max_tokens="120")
     assert "".join(word.text for word in answer.words if not word.is_markup) == answer.result.text
@@ -159,3 +169,5 @@ def test_one_bad_file_does_not_keep_the_others_out(tmp_path):
 def test_layers():
     assert read_field(LAYERS, "3, 20-22, -1") == [3, 20, 21, 22, -1]
     assert read_field(LAYERS, " ") is None
+    with pytest.raises(wb.InputError, match="Layers is '0, 2-1'"):
+        read_field(LAYERS, "0, 2-1")

@@ -29,6 +29,8 @@ def _layers(text: str) -> list[int]:
     chosen: list[int] = []
     for part in text.split(","):
         span = re.fullmatch(r"\s*(\d{1,3})\s*[-–]\s*(\d{1,3})\s*", part)
+        if span and int(span[1]) > int(span[2]):
+            raise ValueError(part)
         chosen += range(int(span[1]), int(span[2]) + 1) if span else [int(part)]
     return chosen
 

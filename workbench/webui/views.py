@@ -159,7 +159,10 @@ def _rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
     """What took effect, and what came of it."""
     result, rows = answer.result, []
     for item in result.settings["media"]:
-        rows += [("Seen as", "{}×{} px".format(*item["size"])), ("", _count(item["tokens"], "token"))]
+        rows.append(("Seen as", "{}×{} px".format(*item["size"])))
+        if "nframes" in item:
+            rows.append(("", _count(item["nframes"], "frame")))
+        rows.append(("", _count(item["tokens"], "token")))
     sampled = "T {temperature:g}, top p {top_p:g}, seed {seed}".format(**result.settings)
     rows.append(("Sampling", sampled if result.settings["temperature"] else "greedy"))
     rows.append(("Answer", f"{_count(len(result.tokens), 'token')}, {result.timings['total']:.2f} s"))

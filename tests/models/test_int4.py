@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
-from tests.support.agreement import GREEDY, STEPS, assert_agrees
+from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
 from tests.support.cases import one_picture
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.oracle import Oracle
@@ -159,4 +159,6 @@ def test_stand_ins_for_the_published_2b(tmp_path, method):
     reference = Oracle(tmp_path / "model-dequantized").generate(messages, STEPS)
     for ranks in 1, 2:
         with LLM(folder, device="cpu", tensor_parallel_size=ranks) as llm:
-            assert_agrees(llm.chat(messages, GREEDY)[0], reference)
+            [result] = llm.chat(messages, GREEDY)
+        print(f"{method}, tensor_parallel_size={ranks}: error {logprob_error(result, reference):.1e}")
+        assert_agrees(result, reference)

@@ -78,6 +78,8 @@ class Capture(Tap):
     pool: Literal["mean", "max"] | None = None
     # At "pattern": for each of the first keys, the column that it is summed into, or -1 to drop it.
     bins: np.ndarray | None = None
+    # With pool="mean": float32 zeros [every layer, ...] to add the rows into. One request may use them.
+    into: Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -73,7 +73,7 @@ def test_the_generic_row_is_that_of_the_generic_prompt(request, folder, media):
     with LLM(request.getfixturevalue(folder), device="cpu") as llm:
         expected = llm.ask(media, GENERIC_PROMPT, max_tokens=1).attention(0, method="raw").weights
         torch.testing.assert_close(
-            generic_row(llm.ask(media, "Why?", max_tokens=1)._run), list(expected), atol=1e-5, rtol=0
+            generic_row(llm.ask(media, "Why?", max_tokens=1)._run), expected, atol=1e-5, rtol=0
         )
 
 

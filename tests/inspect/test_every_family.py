@@ -19,7 +19,7 @@ def test_maps_tensors_and_readouts(family, tmp_path):
     with LLM(BUILDERS[family](tmp_path), device="cpu") as llm:
         result = llm.ask(media, "What is this?", max_tokens=2, ignore_eos=True)
         generic = llm.ask(media, GENERIC_PROMPT, max_tokens=1).attention(0, method="raw")
-        torch.testing.assert_close(generic_row(result._run), list(generic.weights), atol=1e-5, rtol=0)
+        torch.testing.assert_close(generic_row(result._run), generic.weights, atol=1e-5, rtol=0)
 
         encoded = stats(llm).visuals_encoded
         raw, default = result.attention(method="raw"), result.attention()

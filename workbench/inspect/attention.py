@@ -127,21 +127,21 @@ def _grid_of(chosen: Chosen) -> tuple[Tensor, Tensor]:
     return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
 
 
-def _standing_out(run: Run, row: Tensor | list[Tensor]) -> set[int]:
+def _standing_out(run: Run, row: Tensor) -> set[int]:
     """The picture tokens that look like sinks in one row. The object that was asked about may be one."""
-    means = torch.stack([layer.mean(0) for layer in row])
+    means = row.mean(1)
     found = (span.indices[maps.find_sinks(means[:, span.indices])] for span in run.prompt.spans)
     return {token for tokens in found for token in tokens.tolist()}
 
 
-def _on_pictures(run: Run, row: Tensor | list[Tensor], chosen: Chosen) -> Iterator[Tensor]:
+def _on_pictures(run: Run, row: Tensor, chosen: Chosen) -> Iterator[Tensor]:
     """[chosen heads, picture tokens] for each chosen layer in turn."""
     keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
     return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
 
 
 def _make_grids(
-    run: Run, row: Tensor, generic: Callable[[], list[Tensor]], chosen: Chosen, method: str
+    run: Run, row: Tensor, generic: Callable[[], Tensor], chosen: Chosen, method: str
 ) -> tuple[list[Tensor], str]:
     """Each picture's map, and how it was made."""
     asked = _on_pictures(run, row, chosen)

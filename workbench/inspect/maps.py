@@ -31,14 +31,18 @@ def contrast(asked: Iterable[Tensor], generic: Iterable[Tensor]) -> tuple[Tensor
     total, weights = torch.zeros(()), []
     for ours, theirs in zip(asked, generic):
         gain = ours * (shares(ours) / shares(theirs).clamp_min(TINY)).clamp_min(1).log()
-        weights.append(gain.sum(-1))
-        total = total + weights[-1] @ gain
-    return shares(total), torch.stack(weights)
+        weight = gain.sum(-1)
+        total = total + weight @ gain
+        weights.append(weight.tolist())  # small tensors kept between large ones would fragment the heap
+    return shares(total), torch.tensor(weights)
 
 
 def mean(asked: Iterable[Tensor]) -> Tensor:
     """[picture tokens]: the mean over layers and heads."""
-    return torch.stack([layer.mean(0) for layer in asked]).mean(0)
+    total, count = torch.zeros(()), 0
+    for layer in asked:
+        total, count = total + layer.sum(0), count + len(layer)
+    return total / count
 
 
 def shares(values: Tensor) -> Tensor:

@@ -21,12 +21,13 @@ GENERIC_PROMPT = "Describe the image."
 
 def mean_row(run: Run, queries: Sequence[int]) -> Tensor:
     """[layers, heads, keys]: the mean row of these tokens of prompt + answer, over the last one's keys."""
-    capture = Capture(site="pattern", tokens=np.array(queries), pool="mean")
-    return torch.stack(_read(run, run.replay([capture], read_until=max(queries) + 1), capture))
+    row, capture = _mean_capture(run, queries)
+    run.runtime.engine.run([run.replay([capture], read_until=max(queries) + 1)])
+    return row
 
 
-def generic_row(run: Run) -> list[Tensor]:
-    """By layer, [heads, keys]: the row that would start the answer to GENERIC_PROMPT, with no edits.
+def generic_row(run: Run) -> Tensor:
+    """[layers, heads, keys]: the row that would start the answer to GENERIC_PROMPT, with no edits.
 
     The prompt is kept up to the end of its last picture, so that the prefix cache supplies the pictures.
     """
@@ -45,15 +46,16 @@ def generic_row(run: Run) -> list[Tensor]:
         positions=prompt.positions[:, :kept],
         next_position=int(prompt.positions_of(kept, kept + 1)[0, 0]),
     )
-    capture = Capture(site="pattern", tokens=np.array([kept + len(question) - 1]), pool="mean")
+    row, capture = _mean_capture(run, [kept + len(question) - 1])
     request = Request(pictures, SamplingParams(), max_tokens=0, taps=(capture,), forced=question)
-    return _read(run, request, capture)
+    run.runtime.engine.run([request])
+    return row
 
 
-def _read(run: Run, request: Request, capture: Capture) -> list[Tensor]:
-    spec, keys = run.runtime.family.spec, len(request.prompt) + len(request.forced)
+def _mean_capture(run: Run, queries: Sequence[int]) -> tuple[Tensor, Capture]:
+    """A row, and the capture that fills it. In one block it is never copied, and leaves the heap whole."""
+    spec, keys = run.runtime.family.spec, max(queries) + 1
     # A map holds two rows: its own and the generic prompt's.
     check_fits("The attention map", 2 * 4 * spec.layers * spec.heads * keys, "lower max_pixels or nframes")
-    [replayed] = run.runtime.engine.run([request])
-    values = replayed.recordings[capture].values
-    return [values.pop(layer) for layer in range(spec.layers)]
+    row = torch.zeros(spec.layers, spec.heads, keys, dtype=torch.float32)
+    return row, Capture(site="pattern", tokens=np.array(queries), pool="mean", into=row)

@@ -64,7 +64,8 @@ class Tapper:
         """Keep `values`, which the caller must not change afterwards."""
         if capture.bins is not None:
             values = _binned(values, capture.bins)
-        self._stores[capture].setdefault(layer, _Store(capture.pool)).add(values, indices)
+        into = None if capture.into is None else capture.into[layer]
+        self._stores[capture].setdefault(layer, _Store(capture.pool, into)).add(values, indices)
 
     def recordings(self) -> dict[Capture, Recording]:
         found = {}
@@ -100,11 +101,11 @@ def _binned(rows: Tensor, bins: np.ndarray) -> Tensor:
 class _Store:
     """One capture's rows at one layer. A token counts once, so recomputation does not show."""
 
-    def __init__(self, pool: str | None) -> None:
+    def __init__(self, pool: str | None, into: Tensor | None) -> None:
         self.pool = pool
         self.seen = np.zeros(0, dtype=bool)
         self.pieces: list[tuple[np.ndarray, Tensor]] = []
-        self.pooled: Tensor | None = None
+        self.pooled = into
 
     def add(self, values: Tensor, indices: np.ndarray) -> None:
         self.seen = np.pad(self.seen, (0, max(0, indices.max() + 1 - len(self.seen))))
@@ -119,6 +120,9 @@ class _Store:
             self.pieces.append((indices, values.cpu()))
             return
         new = (values.sum(0) if self.pool == "mean" else values.amax(0)).cpu()
+        if self.pool == "mean" and self.pooled is not None and new.shape[-1] <= self.pooled.shape[-1]:
+            self.pooled[..., : new.shape[-1]] += new
+            return
         if self.pooled is not None:
             # Attention rows grow longer as the sequence does.
             width = max(new.shape[-1], self.pooled.shape[-1])

@@ -156,6 +156,9 @@ def test_a_worker_that_dies_midway_fails_this_request_and_later_ones(pair):
             with pytest.raises(EngineError, match=message):
                 caller.submit(with_taps, pair.many, pair.messages, taps).result(PATIENCE)
     assert_all_end(workers)
+    # A sweep stops, where it would otherwise record every cell as failed.
+    with pytest.raises(EngineError, match=r"(?i)load it again"):
+        pair.many.sweep(None, prompt=["a", "b"], max_tokens=1)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -62,6 +62,7 @@ class Engine:
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._gate = threading.RLock()  # orders posts against closing
         self.closed = False
+        self.failure: str | None = None  # why it closed, if it did so by itself
         self._thread = threading.Thread(target=self._serve, name="workbench-engine", daemon=True)
         self._thread.start()
 
@@ -133,7 +134,7 @@ class Engine:
             raise EngineError("A hook cannot use the model that is running it: compute what it needs first.")
         with self._gate:
             if self.closed:
-                raise EngineError("This model has been closed: load it again.")
+                raise EngineError(self.failure or "This model has been closed: load it again.")
             self._inbox.put(message)
 
     def _drop_if_cancelled(self, future: Future[Completion]) -> None:
@@ -143,7 +144,6 @@ class Engine:
     # Everything below runs on the engine's thread.
 
     def _serve(self) -> None:
-        reason = "The model was closed while this request was running."
         try:
             if self._runner.device.type == "cuda":
                 torch.cuda.set_device(self._runner.device)
@@ -151,12 +151,17 @@ class Engine:
                 while self._read_inbox():
                     self._step()
         except Exception as error:
-            # Recovery itself has failed, as it may after a CUDA fault. Nobody must be left waiting.
-            reason = f"The engine has stopped ({type(error).__name__}: {error}): load the model again."
+            # Recovery has failed, as after a CUDA fault or a rank's death. Nobody must be left waiting.
+            self.failure = (
+                str(error)
+                if isinstance(error, EngineError)
+                else f"The engine has stopped ({type(error).__name__}: {error}): load the model again."
+            )
             self.close()
             for message in iter(self._inbox.get, None):
                 with suppress(Exception):
                     message()
+        reason = self.failure or "The model was closed while this request was running."
         for job in list(self._jobs.values()):
             self._finish(job, EngineError(reason))
         del self._runner
@@ -240,6 +245,7 @@ class Engine:
     def _recover(self, chunks: list[Chunk[Job]], error: Exception) -> None:
         """Retry each sequence of a failed step alone, so that only one that fails by itself is lost."""
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
+        self._runner.check()
         self._scheduler.restart(self._new_pool())
         self._runner.clear_cache()
         # Even a lone sequence is retried: the cache may have been what was too large, or spoilt.

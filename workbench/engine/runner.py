@@ -42,6 +42,9 @@ class Runner:
         self.graphs: DecodeGraphs | None = None
         self.visuals_encoded = 0
 
+    def check(self) -> None:
+        """Raises an EngineError if no step can ever run again."""
+
     def reserve(self, pages: int) -> None:
         if self.graphs is not None and pages > self.cache.pages:
             self.graphs.drop()

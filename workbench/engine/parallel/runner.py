@@ -46,13 +46,16 @@ class LeadRunner(Runner):
         super().__init__(model, ops, dtype, device, encoder_cache_bytes)
         self._workers = workers
 
-    def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
+    def check(self) -> None:
         self._workers.check()
+
+    def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
+        self.check()
         try:
             return super().execute(chunks)
         finally:
             # On a card, a collective that was aborted raises nothing and leaves wrong values.
-            self._workers.check()
+            self.check()
 
     def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
         plan = TapPlan.of(step.tapped, self.model.spec.layers)

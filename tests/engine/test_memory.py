@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from tests.support.checkpoints import build_qwen2_vl
-from tests.support.quantized import SIZES, quantize
+from tests.support.families import BUILDERS
+from tests.support.quantized import SIZES, edit_config, quantize
 from workbench import LLM, InputError
 from workbench.bench.shapes import write_metadata
 from workbench.engine.config import EngineConfig
@@ -73,6 +74,13 @@ def test_advice_names_only_what_helps(tmp_path):
     assert "gpu_memory_utilization=0.66" in advice(load_of(tmp_path, "7b", gpu_memory_utilization=0.5), 24)
     hopeless = advice(load_of(tmp_path, "72b", CPU, Scheme("gptq", 128)), 16)
     assert "smaller model" in hopeless and "4-bit" not in hopeless
+
+
+def test_four_bits_are_not_advised_for_a_family_that_refuses_them(tmp_path):
+    folder = BUILDERS["qwen"](tmp_path)
+    edit_config(folder, hidden_size=4096, intermediate_size=22016, num_hidden_layers=32)
+    text = advice(Load(family_of(Checkpoint.find(folder)), EngineConfig(), None, None, CARD), 8)
+    assert "tensor_parallel_size=2" in text and "4-bit" not in text
 
 
 def test_the_context_that_is_advised_does_load(qwen_folder, monkeypatch):

@@ -109,7 +109,7 @@ def check_fit(load: Load, free: int, total: int) -> None:
 def _remedies(load: Load, free: int, total: int) -> Iterator[str]:
     """Each one is estimated in its turn, and named only if it fits."""
     releases = {"": load}
-    if load.scheme is None:
+    if load.scheme is None and load.family.loads_int4:
         releases["a 4-bit release (GPTQ-Int4 or AWQ)"] = replace(load, scheme=_USUAL_INT4)
     for release, option in releases.items():
         if option.fits(free, total):

@@ -47,6 +47,8 @@ class Family(ABC):
     raw_placeholders: ClassVar[Mapping[Kind, str]]
     # For a placeholder of several tokens, the one that never stands outside it.
     placeholder_marks: ClassVar[Mapping[Kind, str]] = {}
+    # Whether its 4-bit releases load, and so may be advised when memory is short.
+    loads_int4: ClassVar[bool] = True
     # Opens a turn, and so shows that a raw prompt is already in the chat format.
     turn_marker: ClassVar[str] = "<|im_start|>"
     # Special tokens that belong to the text of an answer.

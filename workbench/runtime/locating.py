@@ -29,7 +29,12 @@ def grounding_query(family: Family, media: Any, description: str, settings: Mapp
         )
     words = Part("markup", before), Part("text", description), Part("markup", after)
     turn = Turn("user", (Part(query.media[0].source.kind), *words))
-    return replace(query, body=Chat((turn,))).with_settings(settings)
+    query = replace(query, body=Chat((turn,))).with_settings(settings)
+    if query.params.n > 1:
+        raise InputError(
+            f"n={query.params.n}, but ground() returns the boxes of one answer: call it once for each seed."
+        )
+    return query
 
 
 def _prompt_of(family: Family) -> str:

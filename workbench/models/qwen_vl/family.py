@@ -39,6 +39,7 @@ class QwenVL(Family):
     raw_placeholders = placeholders
     placeholder_marks: ClassVar[Mapping[Kind, str]] = {"image": "<img>"}
     answer_markup = frozenset(BOX_TAGS)
+    loads_int4 = False
     grounding_prompt = "框出图中{}的位置"  # "Box where ... is in the picture", as in the makers' README
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {"image": frozenset(), "video": frozenset()}
 

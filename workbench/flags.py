@@ -39,7 +39,7 @@ MODEL_FLAGS: Flags = {
     "enable_prefix_caching": (bool, "reuse the KV cache of earlier prompts (default: yes)"),
     "tensor_parallel_size": (int, "how many cards, or CPU processes, share the decoder"),
     "quantization": (str, "gptq or awq; detected from the checkpoint"),
-    "enforce_eager": (bool, "use no CUDA graphs"),
+    "enforce_eager": (bool, "use no CUDA graphs, and on a CPU no step replay"),
     "limit_mm_per_prompt": (mapping, "as in image=4,video=1"),
     "mm_processor_kwargs": (mapping, "default media settings, as JSON"),
 }

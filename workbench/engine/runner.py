@@ -15,6 +15,7 @@ from workbench.engine.graphs import DecodeGraphs
 from workbench.engine.inputs import StepInputs
 from workbench.engine.job import Job
 from workbench.engine.kv_cache import KVCache
+from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Scored
 from workbench.engine.sampler import read_summary, sample, summarise
 from workbench.engine.scheduler import Chunk
@@ -39,7 +40,7 @@ class Runner:
         self.cache = KVCache(replace(model.spec, kv_heads=model.shard.kv_heads.size), dtype, device)
         self.encoder_cache = EncoderCache(encoder_cache_bytes)
         self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: DecodeGraphs | DecodeReplay | None = None  # on a card, and on a CPU
         self.visuals_encoded = 0
 
     def check(self) -> None:
@@ -73,10 +74,14 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk[Job]], inputs: StepInputs) -> Tensor:
         """The normed last hidden states, [tokens, width]."""
-        if self.graphs is not None and self.graphs.serves(len(chunks)) and all(map(_is_plain_decode, chunks)):
-            return self.graphs.run(self._decode, inputs)
+        serves = self.graphs is not None and self.graphs.serves(len(chunks))
+        graphs = self.graphs if serves and all(map(_is_plain_decode, chunks)) else None
+        if isinstance(graphs, DecodeGraphs):
+            return graphs.run(self._decode, inputs)
         tokens, batch = inputs.to(self.device)
         embeddings = self._embed(tokens)
+        if graphs is not None:
+            return graphs.run(self.model.model, embeddings, self._step(tokens, batch))
         deepstack = self._place_visuals(chunks, inputs.query_starts, embeddings)
         tapped = [
             Tapped(

@@ -20,6 +20,7 @@ from workbench.engine.memory import Load, check_fit
 from workbench.engine.parallel.group import check_backend
 from workbench.engine.parallel.runner import LeadRunner
 from workbench.engine.parallel.workers import Setup, Workers
+from workbench.engine.replay import DecodeReplay, why_no_replay
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
 from workbench.media import MediaOptions
@@ -118,6 +119,10 @@ class Runtime:
             self.why_no_graphs = "tensor_parallel_size is above 1"
             return LeadRunner(*parts, self.workers)
         runner = Runner(*parts)
+        if device.type == "cpu":
+            self.why_no_graphs = why_no_replay(self.ops, config.enforce_eager)
+            runner.graphs = None if self.why_no_graphs else DecodeReplay()
+            return runner
         self.why_no_graphs = why_no_graphs(device, self.ops, config.enforce_eager)
         if self.why_no_graphs is None:
             runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, device)

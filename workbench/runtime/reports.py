@@ -114,7 +114,6 @@ def explain(runtime: Runtime) -> Explanation:
     reason = runtime.why_no_graphs
     if reason is None and not runtime.engine.closed:
         reason = runtime.engine.call(lambda runner: runner.graphs.failure if runner.graphs else None)
-    lines.append(
-        f"CUDA graphs: off ({reason})" if reason else "CUDA graphs: on, for decode steps without taps"
-    )
+    name = "Step replay" if runtime.device.type == "cpu" else "CUDA graphs"
+    lines.append(f"{name}: off ({reason})" if reason else f"{name}: on, for decode steps without taps")
     return Explanation("\n".join(lines))

@@ -11,7 +11,9 @@ import os
 import struct
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from queue import SimpleQueue
 from typing import Any
@@ -19,6 +21,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
+from numba.extending import register_jitable
 
 from workbench_kernels.cpu.emit import I32, I64, Emitter, Value
 from workbench_kernels.cpu.target import IS_X86, compile_function
@@ -64,13 +67,9 @@ def _pause(emit: Emitter) -> None:
         emit.call("llvm.x86.sse2.pause", ir.VoidType())
 
 
-def _lead(job: int) -> int:
-    """Post a job, work on it, and return the number of failed tasks once all have ended.
-
-    At `job` lie the five fields of `_JOB`, then the kernel's arguments.
-    """
-    board, give_way, function = _get(job), _get(job + 8), _get(job + 16)
-    tasks, helpers, arguments = _get(job + 24), _get(job + 32), job + 40
+@register_jitable
+def _share(board: int, give_way: int, helpers: int, function: int, tasks: int, arguments: int) -> int:
+    """Post a launch, work on it, and return the number of failed tasks once all have ended."""
     _set(board + _FUNCTION, function)
     _set(board + _ARGUMENTS, arguments)
     _set(board + _TASKS, tasks)
@@ -93,6 +92,22 @@ def _lead(job: int) -> int:
         if waits > _PAUSES * _IDLE_ROUNDS:
             _call(give_way)
     return faults + _get(board + _FAULTS)
+
+
+def _lead(job: int) -> int:
+    """Run launches until one fails. At `job` lie the fields of `_JOB`, then each launch and its arguments."""
+    board, give_way, helpers, launch = _get(job), _get(job + 8), _get(job + 16), job + 32
+    end = launch + _get(job + 24)
+    while launch < end:
+        function, tasks, arguments = _get(launch), _get(launch + 8), launch + 24
+        if tasks == 1:
+            faults = _call_task(function, arguments, 0)
+        else:
+            faults = _share(board, give_way, helpers, function, tasks, arguments)
+        if faults:
+            return faults
+        launch = arguments + _get(launch + 16)
+    return 0
 
 
 def _help(board: int, give_way: int, rank: int) -> None:
@@ -142,23 +157,24 @@ class _Pool:
         self._wanted = 0
         self._closed = False
 
-    def run(self, function: int, tasks: int, arguments: bytes) -> int:
+    def run(self, launches: bytes, tasks: int) -> int:
+        """`tasks` is the most that any of the launches has."""
         helpers = min(torch.get_num_threads(), tasks) - 1
         if not helpers or self._closed or self._busy.locked():
-            return self._lead((ctypes.c_int64 * (_BOARD_BYTES // 8))(), function, tasks, 0, arguments)
+            return self._lead((ctypes.c_int64 * (_BOARD_BYTES // 8))(), 0, launches)
         with self._busy:
             try:
                 self._wanted = helpers
                 if self._asleep or len(self._threads) < helpers:
                     self._wake(helpers)
-                return self._lead(self._board, function, tasks, helpers, arguments)
+                return self._lead(self._board, helpers, launches)
             finally:
                 self._wanted = 0
 
     @staticmethod
-    def _lead(board: Any, function: int, tasks: int, helpers: int, arguments: bytes) -> int:
+    def _lead(board: Any, helpers: int, launches: bytes) -> int:
         native = _native()
-        return native[0](_JOB(ctypes.addressof(board), native[2], function, tasks, helpers) + arguments)
+        return native[0](_JOB(ctypes.addressof(board), native[2], helpers, len(launches)) + launches)
 
     def _wake(self, helpers: int) -> None:
         _native()
@@ -191,7 +207,32 @@ class _Pool:
                 thread.join()
 
 
-_JOB = struct.Struct("5q").pack
+class Launches:
+    """Launches with their arguments, to be run again in one call. Their tensors must be kept alive."""
+
+    def __init__(self) -> None:
+        self._packed, self._tasks = b"", 1
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Add what this thread launches. It also runs as usual."""
+        made: list[tuple[int, bytes]] = []
+        token = _RECORDED.set(made)
+        try:
+            yield
+        finally:
+            _RECORDED.reset(token)
+        self._packed += b"".join(launch for _, launch in made)
+        self._tasks = max([self._tasks, *(tasks for tasks, _ in made)])
+
+    def __call__(self) -> None:
+        if _POOL.run(self._packed, self._tasks):
+            raise IndexError("A replayed launch met a slot, page or length outside the cache.")
+
+
+_JOB = struct.Struct("4q").pack  # the board, the system's yield, the helpers, and the launches' bytes
+_LAUNCH = struct.Struct("3q").pack  # the function, its tasks, and its arguments' bytes
+_RECORDED: ContextVar[list[tuple[int, bytes]] | None] = ContextVar("launches", default=None)
 _POOL = _Pool()
 atexit.register(_POOL.close)
 if hasattr(os, "register_at_fork"):
@@ -224,9 +265,13 @@ class Kernel:
         """Run every task, and return how many failed. A lone task is taken to be brief, and keeps the GIL."""
         if not self._address:
             self._compile()
-        if tasks == 1:
-            return self._with_gil(self._pack(*arguments), 0)
-        return _POOL.run(self._address, tasks, self._pack(*arguments)) if tasks else 0
+        if not tasks:
+            return 0
+        packed = self._pack(*arguments)
+        launch = _LAUNCH(self._address, tasks, len(packed)) + packed
+        if (recorded := _RECORDED.get()) is not None:
+            recorded.append((tasks, launch))
+        return self._with_gil(packed, 0) if tasks == 1 else _POOL.run(launch, tasks)
 
 
 def kernel(layout: str) -> Callable[[Callable[[Any, int], int]], Kernel]:

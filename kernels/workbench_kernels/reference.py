@@ -14,6 +14,8 @@ from workbench_kernels.int4 import Int4Matrix
 
 # Queries per attention call, which bounds the causal mask at this many rows.
 _QUERY_BLOCK = 512
+# Keys copied at a time for attention rows. Copying all of them, layer after layer, fragments the heap.
+_KEY_BLOCK = 32 * PAGE_SIZE
 # 4-bit weights are widened this many at a time.
 _PANEL_WEIGHTS = 1 << 22
 
@@ -118,9 +120,12 @@ def attention_rows(
     q: [rows, heads, head_dim]. pages: int32, the sequence's row of the block table. indices: int32 [rows],
     each below `length`: row r sees keys 0 to indices[r], and its other entries are zero.
     """
-    keys = gather_pages(k_cache, pages, length).float()
-    grouped = q.float().unflatten(1, (keys.shape[0], -1))
-    scores = torch.einsum("rkgd,knd->rkgn", grouped, keys).flatten(1, 2) * scale
+    grouped = q.float().unflatten(1, (k_cache.shape[1], -1))
+    scores = grouped.new_empty(*q.shape[:2], length)
+    for start in range(0, length, _KEY_BLOCK):
+        stop = min(start + _KEY_BLOCK, length)
+        keys = gather_pages(k_cache, pages[start // PAGE_SIZE :], stop - start).float()
+        scores[..., start:stop] = torch.einsum("rkgd,knd->rkgn", grouped, keys).flatten(1, 2) * scale
     hidden = torch.arange(length, device=q.device) > indices[:, None, None]
     return scores.masked_fill_(hidden, -torch.inf).softmax(-1)
 

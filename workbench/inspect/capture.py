@@ -27,7 +27,7 @@ from workbench.models.family import Family
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
-from workbench.runtime.run import Run, _prepare_all
+from workbench.runtime.run import Run, prepare_all
 from workbench.taps import LAYERLESS_SITES, SITES, Capture
 
 _PARTS = ("all", "prompt", "picture", "answer", "last")
@@ -182,7 +182,7 @@ def check_captures_fit(runs: Sequence[Run]) -> None:
 
 def run_capturing(runtime: Runtime, queries: Sequence[Query], capture: object, progress: bool) -> list[Run]:
     """Answer a batch, with only as many requests in flight as keeps their captures small."""
-    runs = _prepare_all(runtime, [with_captures(query, capture) for query in queries])
+    runs = prepare_all(runtime, [with_captures(query, capture) for query in queries])
     check_captures_fit(runs)
     first_numbers = {d.out: _open_folder(d.out) for d in declarations(capture) if d.out is not None}
     sizes = [sum(_nbytes(run, tap) for tap in _declared(run)) for run in runs]

@@ -127,7 +127,7 @@ class Run:
 
 def run_all(runtime: Runtime, queries: Sequence[Query], progress: bool = False) -> list[Run]:
     """Answer the queries as one batch. All are prepared first, so bad input costs no compute."""
-    runs = _prepare_all(runtime, queries)
+    runs = prepare_all(runtime, queries)
     futures = runtime.engine.submit(request for run in runs for request in run.requests())
     try:
         for future in tqdm(as_completed(futures), "Generating", len(futures), delay=1, disable=not progress):
@@ -140,7 +140,7 @@ def run_all(runtime: Runtime, queries: Sequence[Query], progress: bool = False) 
     return [run.answered([next(completions) for _ in range(run.params.n)]) for run in runs]
 
 
-def _prepare_all(runtime: Runtime, queries: Sequence[Query]) -> list[Run]:
+def prepare_all(runtime: Runtime, queries: Sequence[Query]) -> list[Run]:
     if len(queries) == 1:
         return [Run.prepare(runtime, queries[0])]
 

@@ -99,6 +99,22 @@ def test_every_4_bit_weight_is_widened_exactly():
     assert torch.equal(half(torch.eye(256).half(), weight, None), weight.dequantize().T.half())
 
 
+@pytest.mark.parametrize("group", [32, 64, 128])
+def test_one_token_with_4_bit_weights_at_extreme_inputs(group):
+    x, weight, _ = Samples(CPU, torch.float16).linear_int4(1, 9, 256, group)
+    x, dense = x.float(), weight.dequantize()
+    assert torch.equal(
+        torch.cat([ops.linear_int4(row[None], weight, None) for row in torch.eye(256)]), dense.T
+    )
+    almost_two = torch.full_like(x, 2 - 2**-23)
+    outlier = x.index_fill(1, torch.tensor([77]), 5000.0)
+    for row in almost_two, -almost_two, x * 1e25, x * 1e-25, x * 0, outlier:
+        error = ops.linear_int4(row, weight, None) - row.double() @ dense.double().T
+        assert error.abs().max() <= 2e-6 * (row.abs().double() @ dense.abs().double().T).max()
+    for wrong in torch.nan, torch.inf:
+        assert not ops.linear_int4(x.index_fill(1, torch.tensor([200]), wrong), weight, None).isfinite().any()
+
+
 def test_linear_int4_refuses_parts_that_do_not_fit_together():
     x, weight, _ = Samples(CPU, torch.float32).linear_int4(1, 8, 256, 128)
     for name, wrong in (

@@ -1,8 +1,4 @@
-"""The inner loop for 4-bit weights, in two forms.
-
-Either each weight is widened to its exact float32 value or, where that takes too many instructions, the
-codes are multiplied as they lie in their 32-bit words, by inputs that `arranger` has put in the same order.
-"""
+"""The inner loop for 4-bit weights. Each is widened to its exact value, unless `int4_digits` serves."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from workbench_kernels.cpu.emit import F32, FLOATS, I8, I64, INTS, Emitter, Value, floats, ints
+from workbench_kernels.cpu.int4_digits import group_product, split_bytes
 from workbench_kernels.cpu.panels import Reader
 from workbench_kernels.cpu.target import LANES, REGISTERS
 from workbench_kernels.cpu.tiles import accumulate, add_to_row, clamped_rows
@@ -19,46 +16,9 @@ from workbench_kernels.int4 import BLOCK
 
 TILE_ROWS, TILE_COLUMNS = (4, 4) if REGISTERS == 32 else (3, 2)
 _AHEAD = 2048  # bytes
-_NIBBLES = 8  # in a word
-_REGISTER_CODES = _NIBBLES * LANES
 
 Column = tuple[Value, Value, Value]  # the addresses of one group's codes, zero and scale
 Sums = list[list[list[Value]]]  # stack slots, by row of x, column and chain
-
-
-def is_arranged(group: int) -> bool:
-    """AVX-512 widens a register in one instruction. Otherwise a register's codes must be of one group."""
-    return LANES < 16 and group >= _REGISTER_CODES
-
-
-def group_span(group: int) -> int:
-    """The floats that a group's inputs take. Arranged ones are followed by their sums, lane by lane."""
-    return group + LANES if is_arranged(group) else group
-
-
-def _place_value(nibble: int) -> int:
-    """The top nibble is shifted down, since it would be read as signed."""
-    return 16 ** (nibble % (_NIBBLES - 1))
-
-
-def arranger(group: int) -> Any:
-    """The primitive that copies one group's inputs, each to its code's lane and over its place value."""
-
-    @primitive(NOTHING, INT, INT)
-    def arrange(emit: Emitter, out: Value, x: Value) -> None:
-        b, total = emit.builder, floats(0.0)
-        for first in range(0, group, _REGISTER_CODES):
-            inputs = emit.load_as(ir.VectorType(F32, _REGISTER_CODES), emit.offset(x, first, 4))
-            for nibble in range(_NIBBLES):
-                places = (divmod(4 * lane + nibble // 2, BLOCK // 2) for lane in range(LANES))
-                lanes = [block * BLOCK + nibble % 2 * BLOCK // 2 + byte for block, byte in places]
-                vector = emit.shuffle(inputs, inputs, lanes)
-                total = b.fadd(total, vector)
-                scaled = b.fmul(vector, floats(1 / _place_value(nibble)))
-                emit.store(emit.offset(out, first + nibble * LANES, 4), scaled)
-        emit.store(emit.offset(out, group, 4), total)
-
-    return arrange
 
 
 def _table(emit: Emitter, name: str, rows: Callable[[int], Value], zero_address: Value) -> Value:
@@ -123,32 +83,21 @@ def _add_widened(emit: Emitter, group: int, xs: list[Value], columns: list[Colum
                     accumulate(emit, chains[half % len(chains)], inputs, weight)
 
 
-def _add_arranged(emit: Emitter, group: int, xs: list[Value], columns: list[Column], totals: Sums) -> None:
-    """scale * (the sum of code * x, less zero * the sum of x): three instructions for a register of codes."""
-    b = emit.builder
-    zeros = [_negated_zero(emit, zero) for _, zero, _ in columns]
-    sums = [[b.fmul(zero, emit.load(emit.offset(x, group, 4))) for zero in zeros] for x in xs]
-    for first in range(0, group, _REGISTER_CODES):
-        words = [emit.load_as(INTS, emit.offset(codes, first // 2)) for codes, _, _ in columns]
-        for nibble in range(_NIBBLES):
-            if nibble < _NIBBLES - 1:
-                codes = [b.and_(word, ints(15 * _place_value(nibble))) for word in words]
-            else:
-                codes = [b.lshr(word, ints(4 * nibble)) for word in words]
-            weights = [b.sitofp(code, FLOATS) for code in codes]
-            for x, row in zip(xs, sums):
-                inputs = emit.load(emit.offset(x, first + nibble * LANES, 4))
-                row[:] = [emit.fma(inputs, weight, so_far) for weight, so_far in zip(weights, row)]
-    for row, slots in zip(sums, totals):
-        for value, chains, (_, _, scale) in zip(row, slots, columns):
-            accumulate(emit, chains[0], value, _scale(emit, scale))
+def _add_digits(emit: Emitter, group: int, xs: list[Value], columns: list[Column], totals: Sums) -> None:
+    [x], [row] = xs, totals
+    for (codes, zero, scale), [total] in zip(columns, row):
+        factors = group_product(emit, group, x, codes, _negated_zero(emit, zero), _scale(emit, scale))
+        accumulate(emit, total, *factors)
 
 
-def _dot_products(emit: Emitter, group: int, xs: list[Value], columns: list[Column], groups: Value) -> Value:
+def _dot_products(
+    emit: Emitter, group: int, digits: bool, xs: list[Value], columns: list[Column], groups: Value
+) -> list[Value]:
     """For each address in `xs`, its products with the columns, in one short vector."""
-    b, add = emit.builder, _add_arranged if is_arranged(group) else _add_widened
+    b = emit.builder
+    add, span = (_add_digits, split_bytes(group)) if digits else (_add_widened, 4 * group)
     # A lone row keeps two sums for each column, or every addition would wait for the last.
-    chains = 2 if len(xs) == 1 and not is_arranged(group) else 1
+    chains = 2 if len(xs) == 1 and not digits else 1
     totals = [
         [[cgutils.alloca_once_value(b, floats(0.0)) for _ in range(chains)] for _ in columns] for _ in xs
     ]
@@ -156,7 +105,7 @@ def _dot_products(emit: Emitter, group: int, xs: list[Value], columns: list[Colu
         here = [_advanced(emit, group, column, loop.index) for column in columns]
         for codes, _, _ in here:
             emit.prefetch(emit.offset(codes, _AHEAD))
-        add(emit, group, [emit.offset(x, loop.index, 4 * group_span(group)) for x in xs], here, totals)
+        add(emit, group, [emit.offset(x, loop.index, span) for x in xs], here, totals)
 
     def total(sums: list[Value]) -> Value:
         return b.fadd(*map(b.load, sums)) if chains == 2 else b.load(sums[0])
@@ -169,7 +118,7 @@ def _advanced(emit: Emitter, group: int, column: Column, groups: Value) -> Colum
     return emit.offset(codes, groups, group // 2), emit.offset(zero, groups), emit.offset(scale, groups, 4)
 
 
-def int4_tile(group: int) -> Any:
+def int4_tile(group: int, digits: bool) -> Any:
     """The primitive for out[r, c] += x[r] . w[c], over `groups` groups. Columns lie `stride` groups apart."""
 
     @primitive(NOTHING, *[INT] * 12)
@@ -178,10 +127,10 @@ def int4_tile(group: int) -> Any:
         b = emit.builder
         starts = clamped_rows(emit, I64(0), stride, width, TILE_COLUMNS)
         columns = [_advanced(emit, group, (codes, zeros, scales), start) for start in starts]
-        for count in range(1, TILE_ROWS + 1):
+        for count in (1,) if digits else range(1, TILE_ROWS + 1):
             with b.if_then(b.icmp_signed("==", rows, I64(count))):
                 xs = [emit.offset(x, row, x_stride) for row in range(count)]
-                for row, sums in enumerate(_dot_products(emit, group, xs, columns, groups)):
+                for row, sums in enumerate(_dot_products(emit, group, digits, xs, columns, groups)):
                     add_to_row(emit, emit.offset(out, row, out_stride), out_step, width, sums)
 
     return tile

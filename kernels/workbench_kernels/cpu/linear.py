@@ -20,6 +20,7 @@ _PANEL = 24  # outputs that use one tile's rows of x before the next is loaded
 _STREAM_AHEAD = 2048  # bytes
 _TASK_WEIGHTS = 1 << 16  # the fewest worth handing to another thread, for one tile of tokens
 _TASKS_PER_THREAD = 8
+_PANEL_TOKENS = 48  # from here on, `panels` is quicker
 _MAX_COLUMNS = 768  # keeps a task's block of the result in cache between passes
 
 
@@ -109,7 +110,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weights = address("weight", weight, (outputs, inputs), dtype)
     biases = 0 if bias is None else address("bias", bias, (outputs,))
     out = x.new_empty(tokens, outputs)
-    if panels.serves(tokens, inputs):
+    if tokens >= _PANEL_TOKENS and panels.serves(inputs):
         return _PANELS[dtype](out, x, biases, (weights, 0, 0))
     tasks, rows, columns, depth = _plan(tokens, outputs, inputs, torch.get_num_threads())
     _KERNELS[dtype](

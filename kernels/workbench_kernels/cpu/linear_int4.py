@@ -8,15 +8,8 @@ from torch import Tensor
 
 from workbench_kernels.cpu import panels
 from workbench_kernels.cpu.checks import address, packed, refusal
-from workbench_kernels.cpu.int4_tiles import (
-    TILE_COLUMNS,
-    TILE_ROWS,
-    arranger,
-    group_span,
-    int4_tile,
-    is_arranged,
-    reader,
-)
+from workbench_kernels.cpu.int4_digits import split_bytes, splitter, uses_digits
+from workbench_kernels.cpu.int4_tiles import TILE_COLUMNS, TILE_ROWS, int4_tile, reader
 from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import load_within, splat, store_within
@@ -26,24 +19,24 @@ _DEPTH = 2048  # inputs per pass, so that one tile's rows of x stay in the first
 _ROWS, _MAX_COLUMNS = 64, 256  # of a task, so that a pass over it stays in the second
 _TASK_WEIGHTS = 1 << 17  # the fewest worth handing to another thread
 _TASKS_PER_THREAD = 8
-_ARRANGED_GROUPS = 1024  # by one task
+_PANEL_TOKENS = 16  # from here on, panels are quicker
 
 
-def _arranging(group: int) -> Kernel:
-    arrange_group, span = arranger(group), group_span(group)
+def _splitting(group: int) -> Kernel:
+    split_group, span = splitter(group), split_bytes(group)
 
-    def arrange(arguments: Any, task: int) -> int:
+    def split(arguments: Any, task: int) -> int:
         out, x, groups = arguments[0]
-        for index in range(task * _ARRANGED_GROUPS, min((task + 1) * _ARRANGED_GROUPS, groups)):
-            arrange_group(out + 4 * span * index, x + 4 * group * index)
+        for index in range(groups):
+            split_group(out + span * index, x + 4 * group * index)
         return 0
 
-    arrange.__name__ = f"arrange_int4_{group}"  # a cache file each
-    return Kernel(arrange, "qqq")
+    split.__name__ = f"split_int4_{group}"  # a cache file each
+    return Kernel(split, "qqq")
 
 
-def _kernel_for(group: int) -> Kernel:
-    dot, span = int4_tile(group), 4 * group_span(group)
+def _kernel_for(group: int, digits: bool) -> Kernel:
+    dot, span = int4_tile(group, digits), split_bytes(group) if digits else 4 * group
 
     def multiply(arguments: Any, task: int) -> int:
         """One block of the result, `rows` by `columns`."""
@@ -74,13 +67,13 @@ def _kernel_for(group: int) -> Kernel:
                     )  # fmt: skip
         return 0
 
-    multiply.__name__ = f"multiply_int4_{group}"
+    multiply.__name__ = f"multiply_int4_{group}_{digits}"
     return Kernel(multiply, "q" * 12)
 
 
-_KERNELS = {group: _kernel_for(group) for group in GROUP_SIZES}
+_KERNELS = {group: _kernel_for(group, False) for group in GROUP_SIZES}
 _PANELS = {group: panels.PanelProduct(f"int4_{group}", reader(group)) for group in GROUP_SIZES}
-_ARRANGE = {group: _arranging(group) for group in GROUP_SIZES if is_arranged(group)}
+_DIGITS = {group: (_splitting(group), _kernel_for(group, True)) for group in GROUP_SIZES}
 
 
 @lru_cache(maxsize=1024)
@@ -108,15 +101,14 @@ def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
     scales = address("scales", weight.scales, (outputs, groups))
     biases = 0 if bias is None else address("bias", bias, (outputs,))
     out, group = x.new_empty(tokens, outputs), inputs // groups
-    if panels.serves(tokens, inputs):
+    if tokens >= _PANEL_TOKENS and panels.serves(inputs):
         return _PANELS[group](out, x, biases, (codes, zeros, scales))
-    if is_arranged(group):
-        given, x = x, x.new_empty(tokens * groups, group_span(group))
-        _ARRANGE[group](
-            -(-tokens * groups // _ARRANGED_GROUPS), x.data_ptr(), given.data_ptr(), tokens * groups
-        )
+    multiply = _KERNELS[group]
+    if uses_digits(tokens, group):
+        (split, multiply), given, x = _DIGITS[group], x, x.new_empty(groups, split_bytes(group) // 4)
+        split(1, x.data_ptr(), given.data_ptr(), groups)
     tasks, *block = _plan(tokens, outputs, inputs, torch.get_num_threads())
-    _KERNELS[group](
+    multiply(
         tasks, out.data_ptr(), x.data_ptr(), codes, zeros, scales, biases, tokens, outputs, inputs, *block
     )
     return out

@@ -22,7 +22,6 @@ from workbench_kernels.cpu.vectors import INT, NOTHING, primitive, splat, stack_
 # addresses, the number of inputs, the output and the input.
 Reader = Callable[[Emitter, list[Value], Value, Value, Value], Value]
 
-_FEWEST_TOKENS = 48
 _TILE_ROWS, _WIDTH = 6, 2 * LANES
 _DEPTH = 1024  # inputs in a panel
 _RUN = 256  # inputs that are summed in one chain: longer ones would round worse than the other tiles
@@ -34,8 +33,8 @@ _LINE_FLOATS = CACHE_LINE // 4
 _new_panel, _new_row = stack_floats(_DEPTH * _WIDTH), stack_floats(_WIDTH)
 
 
-def serves(tokens: int, inputs: int) -> bool:
-    return REGISTERS == 16 and tokens >= _FEWEST_TOKENS and inputs > 0 and inputs % LANES == 0
+def serves(inputs: int) -> bool:
+    return REGISTERS == 16 and inputs > 0 and inputs % LANES == 0
 
 
 def _transposed(emit: Emitter, rows: list[Value]) -> list[Value]:

@@ -16,6 +16,7 @@ _FEATURES = (get_host_cpu_features() if _override is None else _override).split(
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # float32 values in a register
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
+HAS_AVX2 = "+avx2" in _FEATURES
 CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))

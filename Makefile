@@ -9,8 +9,9 @@ demo: .venv/.installed
 lab: .venv/.installed-lab
 	$(BIN)/jupyter lab notebooks
 
+# One thread for each worker. Tests of threading set their own.
 test: .venv/.installed-dev
-	$(BIN)/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

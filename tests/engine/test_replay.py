@@ -17,7 +17,8 @@ from workbench_kernels.cpu.tape import Tape
 
 @pytest.fixture
 def replays(monkeypatch):
-    """The batch size of each replay."""
+    """The batch size of each replay. Two threads share them."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     sizes, replay = [], Tape.replay
     monkeypatch.setattr(Tape, "replay", lambda tape: sizes.append(len(tape.output)) or replay(tape))
     return sizes

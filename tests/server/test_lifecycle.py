@@ -245,3 +245,5 @@ def test_the_loaders_warnings_go_to_the_client_whose_media_it_was(server, monkey
     frames = [data_url(Image.new("RGB", size)) for size in ((56, 56), (56, 28))]
     [choice, _] = last_choices({"type": "video", "video": frames}, False)
     assert ["is stretched" in message for message in choice.warnings] == [True]
+    [choice, _] = last_choices({"type": "text", "text": "<|box_start|>"}, False)
+    assert ["is plain text" in message for message in choice.warnings] == [True]

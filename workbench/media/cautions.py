@@ -1,4 +1,4 @@
-"""Say that a file was read, but perhaps not as its owner expects."""
+"""Say that a file or a prompt was read, but perhaps not as its owner expects."""
 
 import warnings
 from collections.abc import Iterator

@@ -62,7 +62,7 @@ def open_stream(file: MediaFile) -> Iterator[Any]:
             cover = av.stream.Disposition.attached_pic
             ranked = container.streams.best("video"), *container.streams.video
             tracks = (s for s in ranked if s is not None and not s.disposition & cover)
-            video = min(tracks, key=lambda track: track.frames == 1, default=None)
+            video: Any = min(tracks, key=lambda track: track.frames == 1, default=None)
             if video is None:
                 raise InputError(f"{file.name} has no video stream; it may be sound only. Give a video.")
             if video.codec_context is None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import secrets
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
 from workbench.errors import InputError
+from workbench.media.cautions import caution
 from workbench.models.tokenizer import Tokenizer
 
 _TEXT_ONLY = (
@@ -51,10 +51,9 @@ class Shield:
             if name in self._answer_markup:
                 if role == "assistant":
                     return name
-                warnings.warn(
+                caution(
                     f"{name} in a {role} message is plain text. For the special token, "
-                    'send a part {"type": "markup", "text": ...}.',
-                    stacklevel=2,
+                    'send a part {"type": "markup", "text": ...}.'
                 )
             return name[0] + self._wedge + name[1:]
 
@@ -108,8 +107,7 @@ def _check_rendered(messages: Sequence[Mapping[str, Any]], rendered: str) -> Non
     for number, message in enumerate(messages, 1):
         texts = (part.get("text", "").strip() for part in message["content"])
         if message["role"] == "system" and not all(text in rendered for text in texts):
-            warnings.warn(
+            caution(
                 f"The chat template left out message {number}, a system message: "
-                "put its text in the first message, or in a user's.",
-                stacklevel=2,
+                "put its text in the first message, or in a user's."
             )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ import numpy as np
 
 from workbench.errors import InputError
 from workbench.media import MediaOptions
+from workbench.media.cautions import caution
 from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
 from workbench.models.tokenizer import Tokenizer
@@ -66,7 +66,7 @@ class PromptBuilder:
         if unused:
             what = " and ".join(sorted({f"{kind}s" for kind in kinds})) or "a prompt without media"
             name = type(self.family).__name__
-            warnings.warn(f"{', '.join(sorted(unused))}: no effect on {what} in {name}.", stacklevel=2)
+            caution(f"{', '.join(sorted(unused))}: no effect on {what} in {name}.")
 
     def _tokenize(self, query: Query, kinds: Sequence[Kind]) -> list[int]:
         family, body = self.family, query.body
@@ -78,10 +78,9 @@ class PromptBuilder:
             self._check_characters(len(body))
             markup = (family.turn_marker, *family.placeholders.values())
             if kinds and not any(marker in body for marker in markup):
-                warnings.warn(
+                caution(
                     "The prompt has media but no placeholder, so it was put into the chat template. "
-                    f"Use chat(), or write {family.raw_placeholders[kinds[0]]} where the {kinds[0]} goes.",
-                    stacklevel=2,
+                    f"Use chat(), or write {family.raw_placeholders[kinds[0]]} where the {kinds[0]} goes."
                 )
                 turn = Turn("user", (*map(Part, kinds), Part("text", body)))
                 return family.encode_chat([turn], add_generation_prompt=True)
@@ -99,7 +98,7 @@ class PromptBuilder:
             if name in ("messages", *self.family.tokenizer.template_tokens):
                 raise InputError(f"chat_template_kwargs cannot set {name!r}, which is supplied: remove it.")
             if not self.family.template_reads(name):
-                warnings.warn(f"chat_template_kwargs: the chat template does not use {name!r}.", stacklevel=2)
+                caution(f"chat_template_kwargs: the chat template does not use {name!r}.")
                 del variables[name]
         return variables
 

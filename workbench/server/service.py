@@ -39,7 +39,8 @@ class Service:
 
     def check_open(self) -> None:
         if self.runtime.engine.closed:
-            raise Refusal(503, "The model has been closed: load and serve it again.")
+            closed = "The model has been closed: load and serve it again."
+            raise Refusal(503, self.runtime.engine.failure or closed)
         if self.runtime.workers is not None:
             try:
                 self.runtime.workers.check()
@@ -70,7 +71,7 @@ class Service:
         return await asyncio.wrap_future(self._workers.submit(work))
 
     async def prepare(self, query: Query, request_id: str, cautions: list[str]) -> Run:
-        """What the loader has to say about the media is added to `cautions`."""
+        """Warnings about the media and the prompt are added to `cautions`."""
 
         def prepare() -> Run:
             with collecting(cautions):

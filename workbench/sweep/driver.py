@@ -54,7 +54,7 @@ def run_sweep(
     if any(declared.out is not None for declared in captures):
         raise InputError("A sweep saves captures in its own folder: move out= from wb.capture to the sweep.")
     if runtime.engine.closed:
-        raise EngineError("This model has been closed: load it again.")
+        raise EngineError(runtime.engine.failure or "This model has been closed: load it again.")
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
     plan = plan_sweep(media, prompt, dataset, expected, settings)
     for needed in scorer.required:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from inspect import signature
@@ -151,7 +152,10 @@ class LLM:
         """The boxes of what is described, in original pixels, by this family's own grounding prompt."""
         from workbench.runtime.locating import grounding_query
 
-        return self._answer([grounding_query(self._runtime.family, media, description, settings)])[0].boxes
+        [result] = self._answer([grounding_query(self._runtime.family, media, description, settings)])
+        if result.outputs[0].finish_reason == "length":
+            warnings.warn("The answer was cut off, so boxes may be missing: raise max_tokens.", stacklevel=2)
+        return result.boxes
 
     def sweep(self, media: Any = None, prompt: Any = None, **axes: Any) -> Sweep:
         """Run every combination of the listed media, prompts and settings. See docs/sweeps.md."""

@@ -116,6 +116,8 @@ def test_what_cannot_be_grounded_is_refused(shapes, tiny_llm, tmp_path):
             shapes.ground(media, description)
     with pytest.raises(InputError, match="boxes of one answer"):
         shapes.ground(picture, "the mug", n=2, temperature=1)
+    with pytest.warns(UserWarning, match="cut off"):
+        assert shapes.ground(picture, "the mug", max_tokens=1) == []
     config = shutil.copytree(samples.shapes_model(), tmp_path / "copy") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"grounding_prompt": "Find it."}))
     with LLM(config.parent) as llm, pytest.raises(InputError, match="grounding_prompt"):

@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         flag = "--" + name.replace("_", "-")
         parser.add_argument(flag, nargs="+", action="extend", default=[], metavar="X", help=text)
     flags.add_flags(parser, "server", SERVER_FLAGS)
-    flags.add_flags(parser, "engine", flags.MODEL_FLAGS | _ENGINE_FLAGS)
+    flags.add_flags(parser, "engine", {**flags.MODEL_FLAGS, **_ENGINE_FLAGS})
 
 
 def run(args: argparse.Namespace) -> None:

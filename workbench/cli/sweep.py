@@ -60,9 +60,7 @@ def run(args: argparse.Namespace) -> None:
         sweep.to_csv(csv)
     if page:
         sweep.to_html(page)
-    # After the exports, which a closed pipe must not cost. On Windows, redirected output is not UTF-8.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(_as_text(sweep).encode(encoding, "backslashreplace").decode(encoding))
+    print(_as_text(sweep))  # after the exports, which a closed pipe must not cost
     if not (args.out or csv or page):
         print("Nothing was saved: add --out, --csv or --html to keep a sweep.", file=sys.stderr)
 

@@ -96,8 +96,8 @@ def attention(
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
     generic = cache(partial(generic_row, run))
-    sinks = _standing_out(run, row)
-    sinks = sorted(sinks and sinks & _standing_out(run, generic()))
+    suspects = _standing_out(run, row)
+    sinks = sorted(suspects and suspects & _standing_out(run, generic()))
     share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
     grids, how = _make_grids(run, row, generic, chosen, method)
     notes = [f"{share:.0%} on pictures", how]

@@ -56,7 +56,7 @@ class Reference:
             )
         except ImportError as error:
             raise InputError(
-                "transformers' processor lacks a package: run `pip install 'vlm-workbench[reference]'`."
+                "transformers' processor lacks a package: run pip install '.[reference]' in the clone."
             ) from error
 
         checkpoint.fetch_weights()

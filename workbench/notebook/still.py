@@ -22,7 +22,7 @@ class Still:
     def _still(self) -> str:
         raise NotImplementedError
 
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **options: Any) -> Any:
         bundle = super()._repr_mimebundle_(**options)  # type: ignore[misc]
         data = bundle[0] if isinstance(bundle, tuple) else bundle or {}
         return {**data, "text/plain": repr(self), "text/html": self._still()}

@@ -4,7 +4,7 @@ import io
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import cycle
+from itertools import cycle, pairwise
 from statistics import fmean
 from typing import Any
 
@@ -70,7 +70,7 @@ def line_plot(
         axes.set_ylim(-0.04, 1.04)
     if categories:
         axes.set_xlim(-0.5, len(ticks) - 0.5)
-    elif min(ticks) > 0 and max(ticks) >= 4 * min(ticks):
+    elif min(ticks) > 0 and max(ticks) >= 4 * min(ticks) and not _evenly_spaced(sorted(ticks)):
         axes.set_xscale("log")
     width = max(8, 66 // len(ticks))
     if categories or len(ticks) <= 9:
@@ -114,3 +114,8 @@ def _lettering(texts: Sequence[str], size: float) -> dict[str, Any]:
         font = font_manager.FontProperties(fname=data_dir() / "fonts" / "wqy-microhei.ttc", size=size)
         style["fontproperties"] = font
     return style
+
+
+def _evenly_spaced(values: Sequence[float]) -> bool:
+    gaps = [high - low for low, high in pairwise(values)]
+    return len(gaps) > 1 and max(gaps) < 1.5 * min(gaps)

@@ -45,17 +45,17 @@ def test_batches_that_shrink_and_cross_pages_stretches_and_tapes(qwen_folder, re
 
 
 def test_a_cache_that_moves_while_a_tape_is_held(qwen, replays):
+    call = qwen._runtime.engine.call
     first = qwen.generate(ids(9), GREEDY)[0].outputs[0]
-    qwen._runtime.engine.call(lambda runner: runner.reserve(runner.cache.pages + 1))
-    second = qwen.generate(ids(9), GREEDY)[0].outputs[0]
-    assert first.token_ids == second.token_ids and replays
-    _, held, _ = qwen._runtime.engine.call(lambda runner: runner.graphs._recorded)
-    assert held.cache[0][0] is qwen._runtime.engine.call(lambda runner: runner.cache.layers[0][0])
+    assert replays and call(lambda runner: runner.graphs._recorded is not None)
+    call(lambda runner: runner.reserve(runner.cache.pages + 1))
+    assert call(lambda runner: runner.graphs._recorded is None)
+    assert qwen.generate(ids(9), GREEDY)[0].outputs[0].token_ids == first.token_ids
 
 
 @pytest.mark.parametrize("name", BUILDERS)
 def test_every_family(name, tmp_path, replays):
-    explanation = assert_same(BUILDERS[name](tmp_path), [14], [8])
+    explanation = assert_same(BUILDERS[name](tmp_path), [14, 9], [12, 6])
     # Qwen-VL-Chat scales its queries with torch.
     assert ("Step replay: off (torch computes" in explanation) == (name == "qwen") == (not replays)
 

@@ -122,9 +122,9 @@ def _take_turns(
 ) -> tuple[dict[str, dict[str, float]], int]:
     """Median seconds by work and side, and the prompt's length."""
     for side in sides.values():  # compile kernels and record graphs
-        side.call("first_token", photo.resize((56, 56)), _QUESTION)
+        side.call("first_token", photo.resize((112, 112)), _QUESTION)
         for batch in _BATCHES:
-            side.call("decode", random_prompts(batch, 4), 2)
+            side.call("decode", random_prompts(batch, 4), 4)
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for turn in range(rounds):
         print(f"Round {turn + 1} of {rounds}", file=sys.stderr)

@@ -1,6 +1,6 @@
 """One token's products with 4-bit codes, in AVX2's integer units, which take 32 codes at once.
 
-A group's inputs are rounded to 22 bits below the leading bit of the largest, which errs about as much as a
+A group's inputs are rounded to the 22 leading bits of the largest, which errs about as much as a
 float32 sum does, and cut into three signed bytes. Those lie in the codes' order, and after them come the
 inputs' sums, lane by lane, and the value of one unit.
 """

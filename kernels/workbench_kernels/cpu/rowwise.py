@@ -29,29 +29,35 @@ def _split(tokens: int, width: int) -> tuple[int, int, int]:
     return -(-tokens // share), share, tokens
 
 
-@kernel("qqqqqqqqd")
+@kernel("q" * 11 + "d")
 def _rms_norm(arguments: Any, task: int) -> int:
-    share, tokens, width, out, total, x, residual, weight, eps = arguments[0]
+    """Each head of x counts as a token here."""
+    share, tokens, width, out, total, residual, heads, x, x_token, x_head, weight, eps = arguments[0]
     for token in range(task * share, min(task * share + share, tokens)):
         row, squares = 4 * token * width, splat(0.0)
+        source = x + token // heads * x_token + token % heads * x_head
         for i in range(0, width, LANES):
-            value = load_within(x + row, i, width)
+            value = load_within(source, i, width)
             if residual:
                 value = value + load_within(residual + row, i, width)
                 store_within(total + row, i, width, value)
             squares = squares + value * value
         scale = 1.0 / math.sqrt(lane_sum(squares) / width + eps)
         for i in range(0, width, LANES):
-            value = load_within(total + row, i, width) * scale
+            value = load_within(total + row if residual else source, i, width) * scale
             store_within(out + row, i, width, value * load_within(weight, i, width))
     return 0
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    x = packed("x", x)
-    width, source, out = x.shape[-1], x.data_ptr(), torch.empty_like(x)
-    weights = address("weight", weight, (width,))
-    _rms_norm(*_split(x.numel() // width, width), width, out.data_ptr(), source, source, 0, weights, eps)
+    width = x.shape[-1]
+    if x.ndim == 3:  # heads are read in place from a fused projection
+        source = x.shape[1], *head_view("x", x, (x.shape[0], x.shape[1], width))
+    else:
+        x = packed("x", x)
+        source = 1, x.data_ptr(), 4 * width, 0
+    out, weights = x.new_empty(x.shape), address("weight", weight, (width,))
+    _rms_norm(*_split(x.numel() // width, width), width, out.data_ptr(), 0, 0, *source, weights, eps)
     return out
 
 
@@ -62,8 +68,8 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
         raise refusal("residual", residual, f"shape {tuple(shape)}")
     out, total = torch.empty_like(x), torch.empty_like(x)
     _rms_norm(
-        *_split(tokens, width), width, out.data_ptr(), total.data_ptr(),
-        x.data_ptr(), residual.data_ptr(), address("weight", weight, (width,)), eps,
+        *_split(tokens, width), width, out.data_ptr(), total.data_ptr(), residual.data_ptr(),
+        1, x.data_ptr(), 4 * width, 0, address("weight", weight, (width,)), eps,
     )  # fmt: skip
     return out, total
 

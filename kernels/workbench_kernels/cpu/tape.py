@@ -1,5 +1,6 @@
 """Record the kernels that a function launches, and run them again with no Python between them."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workbench_kernels.cpu.launch import Launches
 
 _ALLOCATIONS = (torch.ops.aten.new_empty.default, torch.ops.aten.empty_like.default)
+# A dispatch mode saves and restores flags of the whole process, so two must not overlap.
+_RECORDING = threading.Lock()
 
 
 class _Watch(TorchDispatchMode):
@@ -38,7 +41,7 @@ class Tape:
 
     def __init__(self, function: Callable[[], Tensor]) -> None:
         self._launches, watch = Launches(), _Watch()
-        with self._launches.recording(), watch:
+        with _RECORDING, self._launches.recording(), watch:
             self.output = function()
         self._kept = watch.kept
         self.obstacle = watch.foreign and f"torch computes {watch.foreign} between the kernels"

@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench_kernels.cpu import panels
+from workbench_kernels.cpu import int4_digits, panels
 from workbench_kernels.cpu.checks import address, packed, refusal
-from workbench_kernels.cpu.int4_digits import split_bytes, splitter, uses_digits
 from workbench_kernels.cpu.int4_tiles import TILE_COLUMNS, TILE_ROWS, int4_tile, reader
 from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.target import LANES
@@ -22,21 +21,8 @@ _TASKS_PER_THREAD = 8
 _PANEL_TOKENS = 16  # from here on, panels are quicker
 
 
-def _splitting(group: int) -> Kernel:
-    split_group, span = splitter(group), split_bytes(group)
-
-    def split(arguments: Any, task: int) -> int:
-        out, x, groups = arguments[0]
-        for index in range(groups):
-            split_group(out + span * index, x + 4 * group * index)
-        return 0
-
-    split.__name__ = f"split_int4_{group}"  # a cache file each
-    return Kernel(split, "qqq")
-
-
-def _kernel_for(group: int, digits: bool) -> Kernel:
-    dot, span = int4_tile(group, digits), split_bytes(group) if digits else 4 * group
+def _kernel_for(group: int) -> Kernel:
+    dot = int4_tile(group)
 
     def multiply(arguments: Any, task: int) -> int:
         """One block of the result, `rows` by `columns`."""
@@ -62,18 +48,18 @@ def _kernel_for(group: int, digits: bool) -> Kernel:
                         width = -(-(right - column) // gap)
                     dot(
                         out + 4 * (row * outputs + column), 4 * outputs, 4 * gap,
-                        x + span * (row * groups + first), span * groups, min(TILE_ROWS, bottom - row),
+                        x + 4 * (row * inputs + k), 4 * inputs, min(TILE_ROWS, bottom - row),
                         codes + at * (group // 2), zeros + at, scales + 4 * at, gap * groups, width, length,
                     )  # fmt: skip
         return 0
 
-    multiply.__name__ = f"multiply_int4_{group}_{digits}"
+    multiply.__name__ = f"multiply_int4_{group}"
     return Kernel(multiply, "q" * 12)
 
 
-_KERNELS = {group: _kernel_for(group, False) for group in GROUP_SIZES}
+_KERNELS = {group: _kernel_for(group) for group in GROUP_SIZES}
 _PANELS = {group: panels.PanelProduct(f"int4_{group}", reader(group)) for group in GROUP_SIZES}
-_DIGITS = {group: (_splitting(group), _kernel_for(group, True)) for group in GROUP_SIZES}
+_DIGITS = {group: int4_digits.DigitProduct(group) for group in GROUP_SIZES if int4_digits.serves(group)}
 
 
 @lru_cache(maxsize=1024)
@@ -103,12 +89,10 @@ def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
     out, group = x.new_empty(tokens, outputs), inputs // groups
     if tokens >= _PANEL_TOKENS and panels.serves(inputs):
         return _PANELS[group](out, x, biases, (codes, zeros, scales))
-    multiply = _KERNELS[group]
-    if uses_digits(tokens, group):
-        (split, multiply), given, x = _DIGITS[group], x, x.new_empty(groups, split_bytes(group) // 4)
-        split(1, x.data_ptr(), given.data_ptr(), groups)
+    if tokens == 1 and group in _DIGITS:
+        return _DIGITS[group](out, x, biases, (codes, zeros, scales))
     tasks, *block = _plan(tokens, outputs, inputs, torch.get_num_threads())
-    multiply(
+    _KERNELS[group](
         tasks, out.data_ptr(), x.data_ptr(), codes, zeros, scales, biases, tokens, outputs, inputs, *block
     )
     return out

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from workbench.cautions import caution
 from workbench.errors import InputError
-from workbench.media.cautions import caution
 
 TWELVE_BITS = 4095
 _CHANNEL_COUNTS = (1, 3, 4)

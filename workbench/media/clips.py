@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageSequence
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media import arrays, limits
-from workbench.media.cautions import caution
 from workbench.media.image import load_image, normalised, open_picture
 from workbench.media.resize import resize_picture, thread_count
 from workbench.media.sampling import DEFAULT_FPS, Timeline

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from workbench.cautions import caution
 from workbench.media import arrays
-from workbench.media.cautions import caution
 
 WHITE = (255, 255, 255)
 _TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _TIFF_WHITE_IS_ZERO = 258, 262, 0

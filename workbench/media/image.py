@@ -7,9 +7,9 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media import arrays, formats, limits
-from workbench.media.cautions import caution
 from workbench.media.colour import to_srgb
 from workbench.media.source import MediaFile, resolve
 

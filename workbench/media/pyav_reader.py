@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media import limits
-from workbench.media.cautions import caution
 from workbench.media.clips import Clip, Frames, is_distorted, to_rgb
 from workbench.media.container import NO_TIME, Packets, open_stream, packets_of
 from workbench.media.sampling import Timeline

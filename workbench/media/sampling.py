@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media import limits
-from workbench.media.cautions import caution
 from workbench.media.options import MediaOptions
 
 DEFAULT_FPS = 2.0

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, Literal
 
+from workbench.cautions import caution
 from workbench.errors import InputError
-from workbench.media.cautions import caution
 from workbench.models.tokenizer import Tokenizer
 
 _TEXT_ONLY = (

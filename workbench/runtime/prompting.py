@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media import MediaOptions
-from workbench.media.cautions import caution
 from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
 from workbench.models.tokenizer import Tokenizer

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import TypeVar
 
+from workbench.cautions import collecting
 from workbench.errors import EngineError
-from workbench.media.cautions import collecting
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
 from workbench.runtime.run import Run

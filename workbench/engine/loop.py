@@ -129,12 +129,15 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def check_open(self) -> None:
+        if self.closed:
+            raise EngineError(self.failure or "This model has been closed: load it again.")
+
     def _post(self, message: Callable[[], object]) -> None:
         if threading.current_thread() is self._thread:
             raise EngineError("A hook cannot use the model that is running it: compute what it needs first.")
         with self._gate:
-            if self.closed:
-                raise EngineError(self.failure or "This model has been closed: load it again.")
+            self.check_open()
             self._inbox.put(message)
 
     def _drop_if_cancelled(self, future: Future[Completion]) -> None:

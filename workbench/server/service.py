@@ -38,14 +38,12 @@ class Service:
         self._decoders = ThreadPoolExecutor(min(max(os.cpu_count() or 1, 4), 8), "workbench-media")
 
     def check_open(self) -> None:
-        if self.runtime.engine.closed:
-            closed = "The model has been closed: load and serve it again."
-            raise Refusal(503, self.runtime.engine.failure or closed)
-        if self.runtime.workers is not None:
-            try:
+        try:
+            self.runtime.engine.check_open()
+            if self.runtime.workers is not None:
                 self.runtime.workers.check()
-            except EngineError as error:
-                raise Refusal(503, str(error)) from None
+        except EngineError as error:
+            raise Refusal(503, str(error)) from None
 
     def model_name(self, asked: str | None) -> str:
         if asked is not None and asked not in self.names:

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from workbench.checks import check_bool, check_int, check_names
-from workbench.errors import EngineError, InputError
+from workbench.errors import InputError
 from workbench.inspect.capture import declarations
 from workbench.runtime.core import Runtime
 from workbench.sweep.answers import LiveCell
@@ -53,8 +53,7 @@ def run_sweep(
     captures = declarations(capture or ())
     if any(declared.out is not None for declared in captures):
         raise InputError("A sweep saves captures in its own folder: move out= from wb.capture to the sweep.")
-    if runtime.engine.closed:
-        raise EngineError(runtime.engine.failure or "This model has been closed: load it again.")
+    runtime.engine.check_open()
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
     plan = plan_sweep(media, prompt, dataset, expected, settings)
     for needed in scorer.required:

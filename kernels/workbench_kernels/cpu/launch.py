@@ -215,15 +215,15 @@ class Launches:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        """Add what this thread launches. It also runs as usual."""
+        """Hold what this thread launches. It also runs as usual."""
         made: list[tuple[int, bytes]] = []
         token = _RECORDED.set(made)
         try:
             yield
         finally:
             _RECORDED.reset(token)
-        self._packed += b"".join(launch for _, launch in made)
-        self._tasks = max([self._tasks, *(tasks for tasks, _ in made)])
+        self._packed = b"".join(launch for _, launch in made)
+        self._tasks = max((tasks for tasks, _ in made), default=1)
 
     def __call__(self) -> None:
         if _POOL.run(self._packed, self._tasks):
@@ -268,10 +268,12 @@ class Kernel:
         if not tasks:
             return 0
         packed = self._pack(*arguments)
-        launch = _LAUNCH(self._address, tasks, len(packed)) + packed
         if (recorded := _RECORDED.get()) is not None:
-            recorded.append((tasks, launch))
-        return self._with_gil(packed, 0) if tasks == 1 else _POOL.run(launch, tasks)
+            recorded.append((tasks, self._launch(tasks, packed)))
+        return self._with_gil(packed, 0) if tasks == 1 else _POOL.run(self._launch(tasks, packed), tasks)
+
+    def _launch(self, tasks: int, packed: bytes) -> bytes:
+        return _LAUNCH(self._address, tasks, len(packed)) + packed
 
 
 def kernel(layout: str) -> Callable[[Callable[[Any, int], int]], Kernel]:

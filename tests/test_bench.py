@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from tests.support.quantized import quantize
 from workbench import LLM
 from workbench.bench import preprocessing, shapes
 from workbench.cli import main
@@ -68,6 +69,14 @@ def test_the_doctor_verifies_a_checkpoint(qwen_folder, capsys):
     assert main(["doctor", "--verify", str(qwen_folder)]) == 0
     report = capsys.readouterr().out
     assert all(word in report for word in ("torch", "paged_attention", "logits"))
+
+
+def test_the_doctor_verifies_four_bit_weights_against_a_copy(qwen_folder, tmp_path, capsys):
+    folder, twin = quantize(qwen_folder, tmp_path / "awq", "awq", group=32)
+    assert main(["doctor", "--reference", str(twin)]) == 2
+    assert "add --verify" in capsys.readouterr().err
+    assert main(["doctor", "--verify", str(folder), "--reference", str(twin)]) == 0
+    assert "logits" in capsys.readouterr().out
 
 
 def test_the_doctor_names_a_wrong_kernel(monkeypatch, capsys):

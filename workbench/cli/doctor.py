@@ -15,6 +15,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="also compare this checkpoint with transformers",
     )
+    parser.add_argument(
+        "--reference", metavar="FOLDER", help="the weights for transformers: a 4-bit model's dequantised copy"
+    )
     flags.add_flags(parser, "engine, with --verify", flags.MODEL_FLAGS)
 
 
@@ -25,6 +28,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.model is None and flags.given(args, flags.MODEL_FLAGS):
         raise InputError("Engine flags apply to the checkpoint under test: add --verify MODEL.")
+    if args.model is None and args.reference is not None:
+        raise InputError("--reference is what a checkpoint is compared with: add --verify MODEL.")
     for name, value in {"hardware": hardware(), **software()}.items():
         print(f"{name:<16}{value}")
     print()
@@ -40,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             asked = llm.ask(
                 samples.photo("chelsea"), "What is this?", max_tokens=8, **budget if sized else {}
             )
-            report = asked.verify()
+            report = asked.verify(reference=args.reference)
         print(report)
         healthy &= report.ok
     return 0 if healthy else 1

@@ -188,7 +188,7 @@ def _check(run: Run, reference: Checkpoint) -> None:
     if scheme := reference.config.get("quantization_config"):
         raise InputError(
             f"{reference.name!r} is quantised ({scheme.get('quant_method')}), and the reference needs plain "
-            "weights: name a dequantised copy, as in verify(reference=folder)."
+            "weights: name a dequantised copy, as in verify(reference=folder) or doctor's --reference."
         )
     other = type(family)(reference) if reference.config.get("model_type") == model_type else None
     if other is None or len({(f.tower_spec, f.spec.layers, f.spec.width) for f in (family, other)}) > 1:

@@ -9,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 from workbench_kernels import PAGE_SIZE, PagedBatch, Segments, cpu, reference
+from workbench_kernels.int4 import Int4Matrix
 from workbench_kernels.selfcheck import Samples
 
 pytest.importorskip("numba")
@@ -113,6 +114,32 @@ def test_one_token_with_4_bit_weights_at_extreme_inputs(group):
         assert error.abs().max() <= 2e-6 * (row.abs().double() @ dense.abs().double().T).max()
     for wrong in torch.nan, torch.inf:
         assert not ops.linear_int4(x.index_fill(1, torch.tensor([200]), wrong), weight, None).isfinite().any()
+
+
+@pytest.mark.parametrize("group", [64, 128])
+def test_the_largest_codes_and_digits_overflow_no_sum(group):
+    codes, zeros = torch.full((2, group // 2), 255).byte(), torch.tensor([[0], [16]]).byte()
+    weight = Int4Matrix(codes, zeros, torch.ones(2, 1))
+    # In units of 2^-21, these put each of the three digits at both ends of its range.
+    for units in 2**22 - 0.25, 2**22 - 2**14, 2**22 - 2**14 - 1, 2**22 - 128, 2**22 - 129:
+        for value in units / 2**21, -units / 2**21:
+            found = ops.linear_int4(torch.full((1, group), value), weight, None)
+            assert_close(found, torch.tensor([[15.0, -1.0]]) * value * group, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("tokens", [1, 4, 5])
+def test_4_bit_products_do_not_depend_on_threads_slices_or_replay(tokens):
+    from workbench_kernels.cpu.tape import Tape
+
+    x, weight, bias = Samples(CPU, torch.float32).linear_int4(tokens, 4001, 2176, 128)
+    x = x.contiguous()
+    tape = Tape(lambda: ops.linear_int4(x, weight, bias))
+    x.normal_()
+    whole = tape.replay()
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        for part in slice(None), slice(1, None), slice(3, 6), slice(4000, None), slice(0):
+            assert torch.equal(ops.linear_int4(x, weight[part], bias[part]), whole[:, part])
 
 
 def test_linear_int4_refuses_parts_that_do_not_fit_together():

@@ -19,7 +19,9 @@ REGISTERS = 16 if IS_X86 and LANES < 16 else 32
 HAS_AVX2 = "+avx2" in _FEATURES
 CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_HERE = Path(__file__).parent
+# The package above holds constants that are compiled in.
+_SOURCES = b"".join(path.read_bytes() for path in sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")]))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -5,12 +7,23 @@ from tests.support import checkpoints
 from tests.support.oracle import Oracle
 from workbench import LLM
 
+SCHEDULING = (os.sched_getscheduler(0), os.sched_getparam(0)) if hasattr(os, "sched_getscheduler") else None
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(autouse=True)
+def _scheduling_is_left_alone():
+    """Later threads and processes would inherit a real-time policy, and two busy ones freeze two cores."""
+    yield
+    if SCHEDULING and os.sched_getscheduler(0) != SCHEDULING[0]:
+        os.sched_setscheduler(0, *SCHEDULING)
+        pytest.fail("This test, or a fixture of it, changed the main thread's scheduling policy.")
 
 
 @pytest.fixture(scope="session")

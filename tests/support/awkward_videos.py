@@ -1,6 +1,7 @@
 """The videos among the awkward files."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -108,7 +109,9 @@ def write_videos(out):
         elif settings.get("clockwise") and not hasattr(av.VideoStream, "set_display_rotation"):
             out.skipped[name] = "this PyAV cannot write rotation metadata"
         else:
-            data = encode(out.path / name, codec, **settings)
+            # Run as root, SVT-AV1 gives the calling thread real-time priority for good. This one ends.
+            with ThreadPoolExecutor(1) as thread:
+                data = thread.submit(encode, out.path / name, codec, **settings).result()
             if truncate == "error":
                 out.add(name, cut(data), "video", "error", note)
             else:

@@ -1,5 +1,9 @@
 import ipaddress
 import json
+import os
+import socket
+import subprocess
+import sys
 from dataclasses import replace
 
 import psutil
@@ -11,6 +15,7 @@ import workbench as wb
 ray = pytest.importorskip("ray")
 
 from workbench.sweep import distributed  # noqa: E402
+from workbench.sweep.cluster import connected  # noqa: E402
 
 
 def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path, monkeypatch):
@@ -78,6 +83,38 @@ def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path
 def state_without_paths(known):
     assert isinstance(known.content.content, bytes)
     return vars(known)
+
+
+def test_a_cluster_that_exists_is_used_and_left_running(shapes, rows, tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    expected = [cell.token_ids for cell in shapes.sweep(dataset=rows)]
+    with connected(cpus=1, gpus=0):
+        address = ray.get_runtime_context().gcs_address
+        options = ["--model", "shapes", "--device", "cpu", "--executor", "ray", "--out", tmp_path / "run"]
+        subprocess.run(
+            [sys.executable, "-m", "workbench", "sweep", "--dataset", rows, *options],
+            # The second keeps the command on loopback, like the cluster.
+            env=os.environ | {"RAY_ADDRESS": address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"},
+            check=True,
+            timeout=600,
+        )
+        assert [cell.token_ids for cell in wb.load_run(tmp_path / "run")] == expected
+
+        # There is one CPU, so this also needs the command's worker to have gone.
+        assert [cell.token_ids for cell in shapes.sweep(dataset=rows, executor="ray")] == expected
+        assert ray.is_initialized()
+        assert len({actor["JobID"] for actor in ray._private.state.actors().values()}) == 2
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{closed}", "127.0.0.1:http", "no-port"])
+def test_a_wrong_address_is_refused_and_the_run_resumes(shapes, rows, tmp_path, monkeypatch, address):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("RAY_ADDRESS", address := address.format(closed=unheard.getsockname()[1]))
+        with pytest.raises(wb.InputError, match=f"RAY_ADDRESS='{address}'"):
+            shapes.sweep(dataset=rows, executor="ray", out=tmp_path / "run")
+    assert not ray.is_initialized()
+    assert [cell.error for cell in shapes.sweep(dataset=rows, out=tmp_path / "run")] == [None] * 4
 
 
 def test_a_cell_that_kills_every_worker_fails_alone(shapes, monkeypatch):

@@ -5,14 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import signal
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import ray
 
+from workbench.errors import InputError
+
 _OBJECT_STORE_BYTES = 256 * 2**20  # what does not fit spills to disk
+_CONNECT_SECONDS = 10
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Despite its name this holds on Linux too. Without it, Ray takes the address that routes to 8.8.8.8.
@@ -31,11 +36,25 @@ def connected(cpus: int, gpus: int) -> Iterator[None]:
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray replaces it
         stack.callback(ray.shutdown)
-        if os.environ.get("RAY_ADDRESS", "local") in ("local", ""):
+        address = os.environ.get("RAY_ADDRESS", "")
+        if address in ("local", ""):
             start_local(cpus, gpus)
         else:
-            ray.init(logging_level=logging.WARNING)
+            _join(address)
         yield
+
+
+def _join(address: str) -> None:
+    try:
+        # Where nothing listens, Ray would go on trying for minutes. It judges other forms of address itself.
+        if "://" not in address and (head := urlsplit(f"//{address}")).port is not None:
+            socket.create_connection((head.hostname, head.port), _CONNECT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"Cannot join the Ray cluster at RAY_ADDRESS={address!r}. Give the host:port of a running one, "
+            f"or unset it to use this machine. The cause: {error}"
+        ) from error
 
 
 def start_local(cpus: int, gpus: int) -> None:

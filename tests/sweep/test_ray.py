@@ -4,7 +4,9 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -100,17 +102,27 @@ def test_a_cluster_that_exists_is_used_and_left_running(shapes, rows, tmp_path, 
         )
         assert [cell.token_ids for cell in wb.load_run(tmp_path / "run")] == expected
 
-        # There is one CPU, so this also needs the command's worker to have gone.
+        deadline = time.monotonic() + 60
+        while not ray.available_resources().get("CPU"):
+            assert time.monotonic() < deadline, "the command's worker kept its CPU"
+            time.sleep(0.1)
         assert [cell.token_ids for cell in shapes.sweep(dataset=rows, executor="ray")] == expected
         assert ray.is_initialized()
         assert len({actor["JobID"] for actor in ray._private.state.actors().values()}) == 2
 
 
-@pytest.mark.parametrize("address", ["127.0.0.1:{closed}", "127.0.0.1:http", "no-port"])
+@pytest.mark.parametrize("address", ["127.0.0.1:{closed}", "auto", "127.0.0.1:http", "no-port", "typo://"])
 def test_a_wrong_address_is_refused_and_the_run_resumes(shapes, rows, tmp_path, monkeypatch, address):
+    monkeypatch.setattr("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)  # stay on loopback
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        monkeypatch.setenv("RAY_ADDRESS", address := address.format(closed=unheard.getsockname()[1]))
+        closed = unheard.getsockname()[1]
+        # `auto` must find only the file that a crashed cluster leaves behind, and no cluster that is running.
+        monkeypatch.setattr("ray._private.services.find_gcs_addresses", Mock(return_value=set()))
+        monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+        (tmp_path / "ray").mkdir()
+        (tmp_path / "ray" / "ray_current_cluster").write_text(f"127.0.0.1:{closed}")
+        monkeypatch.setenv("RAY_ADDRESS", address := address.format(closed=closed))
         with pytest.raises(wb.InputError, match=f"RAY_ADDRESS='{address}'"):
             shapes.sweep(dataset=rows, executor="ray", out=tmp_path / "run")
     assert not ray.is_initialized()

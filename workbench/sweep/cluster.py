@@ -13,6 +13,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
+from ray._private.services import canonicalize_bootstrap_address
 
 from workbench.errors import InputError
 
@@ -46,14 +47,16 @@ def connected(cpus: int, gpus: int) -> Iterator[None]:
 
 def _join(address: str) -> None:
     try:
-        # Where nothing listens, Ray would go on trying for minutes. It judges other forms of address itself.
-        if "://" not in address and (head := urlsplit(f"//{address}")).port is not None:
-            socket.create_connection((head.hostname, head.port), _CONNECT_SECONDS).close()
+        # Where nothing listens, Ray would go on trying for minutes. It rewrites `auto` and `localhost` first.
+        if "://" not in address:
+            head = urlsplit(f"//{canonicalize_bootstrap_address(address)}")
+            socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        cause = f"{error} ({error.__cause__})" if error.__cause__ else error
         raise InputError(
-            f"Cannot join the Ray cluster at RAY_ADDRESS={address!r}. Give the host:port of a running one, "
-            f"or unset it to use this machine. The cause: {error}"
+            f"Cannot join the Ray cluster at RAY_ADDRESS={address!r}. Name a running cluster that has a node "
+            f"on this machine, or unset it to start one here. The cause: {cause}"
         ) from error
 
 

@@ -94,24 +94,29 @@ def int4_widen_kernel(
     tl.store(target + _HALF, high, group < groups)
 
 
-def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
-    outputs, inputs = weight.shape
+def linear_int4(
+    x: Tensor, weight: Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    (outputs, inputs), out_dtype = weight.shape, out_dtype or x.dtype
     if len(x) <= FUSED_TOKENS:
-        return _fused(x, weight, bias)
+        return _fused(x, weight, bias, out_dtype)
+    if out_dtype != x.dtype:
+        return torch.cat([_fused(rows, weight, bias, out_dtype) for rows in x.split(FUSED_TOKENS)])
     height = max(1, _PANEL_WEIGHTS // (inputs * _COLUMNS)) * _COLUMNS
     panels = [slice(start, start + height) for start in range(0, outputs, height)]
     parts = [F.linear(x, _widened(weight[at], x.dtype), None if bias is None else bias[at]) for at in panels]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
-def _fused(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
+def _fused(x: Tensor, weight: Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype) -> Tensor:
     tokens, (outputs, inputs) = len(x), weight.shape
     # float32 has no tensor cores, and a whole group of it would not fit in registers.
     piece = BLOCK if x.dtype == torch.float32 else weight.group_size
     pieces, tiles = inputs // piece, launch.tiles(outputs, _COLUMNS)
     span = launch.tiles(pieces, min(_MAX_SPANS, launch.tiles(_PROGRAMS, tiles)))
     spans = launch.tiles(pieces, span)
-    sums, out = x.new_empty((spans, tokens, outputs), dtype=torch.float32), x.new_empty(tokens, outputs)
+    sums = x.new_empty((spans, tokens, outputs), dtype=torch.float32)
+    out = x.new_empty((tokens, outputs), dtype=out_dtype)
     launch.run(
         int4_product_kernel, (tiles, launch.tiles(tokens, _ROWS), spans),
         x, weight.codes, weight.zeros, weight.scales, sums, tokens, outputs, pieces, span, x.stride(0),

@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from itertools import accumulate
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,8 @@ from torch import Tensor
 from workbench_kernels.int4 import Int4Matrix
 
 PAGE_SIZE = 16
+
+_Weight = TypeVar("_Weight", contravariant=True)
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,12 @@ class Choice:
     reason: str
 
 
+class Linear(Protocol[_Weight]):
+    def __call__(
+        self, x: Tensor, weight: _Weight, bias: Tensor | None, out_dtype: torch.dtype | None = None
+    ) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class Ops:
     """One function per op, with the signature of its namesake in `reference.py`."""
@@ -73,8 +82,8 @@ class Ops:
     paged_attention: Callable[[Tensor, Tensor, Tensor, PagedBatch, float], Tensor]
     varlen_attention: Callable[[Tensor, Tensor, Tensor, Segments, float], Tensor]
     attention_rows: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
-    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
-    linear_int4: Callable[[Tensor, Int4Matrix, Tensor | None], Tensor]
+    linear: Linear[Tensor]
+    linear_int4: Linear[Int4Matrix]
     choices: Mapping[str, Choice]
 
 

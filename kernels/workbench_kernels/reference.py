@@ -16,7 +16,7 @@ from workbench_kernels.int4 import Int4Matrix
 _QUERY_BLOCK = 512
 # Keys copied at a time for attention rows. Copying all of them, layer after layer, fragments the heap.
 _KEY_BLOCK = 32 * PAGE_SIZE
-# 4-bit weights are widened this many at a time.
+# Weights are widened this many at a time.
 _PANEL_WEIGHTS = 1 << 22
 
 
@@ -130,16 +130,33 @@ def attention_rows(
     return scores.masked_fill_(hidden, -torch.inf).softmax(-1)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x: [tokens, inputs]. weight: contiguous [outputs, inputs], in x's dtype or a narrower one."""
-    return F.linear(x, weight.to(x.dtype), bias)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Tensor:
+    """x: [tokens, inputs]. weight: contiguous [outputs, inputs], in x's dtype or a narrower one.
+
+    The result has x's dtype. With `out_dtype=torch.float32` it is the float32 sums, never rounded.
+    """
+    if out_dtype in (None, x.dtype):
+        return F.linear(x, weight.to(x.dtype), bias)
+    if x.is_cuda:
+        out = torch.mm(x, weight.to(x.dtype).T, out_dtype=out_dtype)
+    else:
+        wide, out = x.float(), x.new_empty(len(x), len(weight), dtype=out_dtype)
+        for panel in _panels(*weight.shape):
+            out[:, panel] = F.linear(wide, weight[panel].float())
+    return out if bias is None else out.add_(bias)
 
 
-def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
-    """x: [tokens, inputs]. Each weight is rounded to x's dtype, which in float32 leaves it exact."""
-    outputs, inputs = weight.shape
-    out, height = x.new_empty(len(x), outputs), max(1, _PANEL_WEIGHTS // inputs)
-    for start in range(0, outputs, height):
-        panel = slice(start, start + height)
-        out[:, panel] = linear(x, weight[panel].dequantize(), None if bias is None else bias[panel])
+def linear_int4(
+    x: Tensor, weight: Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `linear`. Each weight is rounded to x's dtype, which in float32 leaves it exact."""
+    out = x.new_empty(len(x), weight.shape[0], dtype=out_dtype)
+    for panel in _panels(*weight.shape):
+        rounded = weight[panel].dequantize().to(x.dtype)
+        out[:, panel] = linear(x, rounded, None if bias is None else bias[panel], out_dtype)
     return out
+
+
+def _panels(outputs: int, inputs: int) -> list[slice]:
+    height = max(1, _PANEL_WEIGHTS // inputs)
+    return [slice(start, start + height) for start in range(0, outputs, height)]

@@ -1,10 +1,13 @@
 """The reference ops against their definitions, written out in float64 with NumPy."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
-from workbench_kernels import PAGE_SIZE, reference
+from workbench_kernels import PAGE_SIZE, reference, select_ops
 from workbench_kernels.int4 import pack_codes
 from workbench_kernels.selfcheck import Samples
 
@@ -125,3 +128,23 @@ def test_linear_widens_a_narrow_weight(s):
     x, weight, bias = s.normal(3, 16), s.normal(7, 16).bfloat16(), s.normal(7)
     assert_close(reference.linear(x, weight, bias), wide(x) @ wide(weight).T + wide(bias))
     assert_close(reference.linear(x, weight, None), wide(x) @ wide(weight).T)
+
+
+@pytest.mark.parametrize("kernels", ["reference", "auto"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_result_is_never_rounded_to_half_precision(monkeypatch, dtype, kernels):
+    monkeypatch.setattr(reference, "_PANEL_WEIGHTS", 128 * 20)
+    ops, samples = select_ops(torch.device("cpu"), dtype, kernels), Samples(torch.device("cpu"), dtype)
+    x, packed, bias = samples.linear_int4(3, 50, 128, 32)
+    packed = replace(packed, scales=torch.full_like(packed.scales, 1 / 64))  # exact in every dtype
+    weight = packed.dequantize().to(dtype)
+    expected = (x.double() @ weight.double().T + bias.double()).float()
+    torch.testing.assert_close(ops.linear(x, weight, bias, torch.float32), expected)
+    torch.testing.assert_close(ops.linear_int4(x, packed, bias, torch.float32), expected)
+
+
+def test_a_float32_result_on_a_fake_card():
+    with FakeTensorMode():
+        x, weight = (torch.empty(rows, 64, dtype=torch.bfloat16, device="cuda") for rows in (3, 50))
+        out = reference.linear(x, weight, None, torch.float32)
+    assert (out.shape, out.dtype, out.device.type) == ((3, 50), torch.float32, "cuda")

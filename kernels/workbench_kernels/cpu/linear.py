@@ -101,7 +101,8 @@ def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, in
     return bands * -(-outputs // columns), rows, columns, depth
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Tensor:
+    """x is float32, so the result is too, with or without `out_dtype`."""
     x = packed("x", x)
     tokens, inputs = x.shape
     outputs, dtype = weight.shape[0], weight.dtype
@@ -119,6 +120,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def half_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """For half-precision activations: compute in float32 and round once."""
-    return linear(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
+def half_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """For half-precision activations: compute in float32 and round at most once."""
+    return linear(x.float(), weight, None if bias is None else bias.float()).to(out_dtype or x.dtype)

@@ -76,7 +76,10 @@ def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, in
     return bands * -(-outputs // columns), rows, columns, depth
 
 
-def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
+def linear_int4(
+    x: Tensor, weight: Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """x is float32, so the result is too, with or without `out_dtype`."""
     x = packed("x", x)
     tokens, inputs = x.shape
     outputs, groups = weight.scales.shape
@@ -98,6 +101,8 @@ def linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
     return out
 
 
-def half_linear_int4(x: Tensor, weight: Int4Matrix, bias: Tensor | None) -> Tensor:
-    """For half-precision activations: compute in float32 and round once."""
-    return linear_int4(x.float(), weight, None if bias is None else bias.float()).to(x.dtype)
+def half_linear_int4(
+    x: Tensor, weight: Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """For half-precision activations: compute in float32 and round at most once."""
+    return linear_int4(x.float(), weight, None if bias is None else bias.float()).to(out_dtype or x.dtype)

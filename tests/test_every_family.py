@@ -219,14 +219,3 @@ def test_the_triton_kernels_agree_with_the_reference_ops_in_the_interpreter(fold
     for name, line in zip(BUILDERS, done.stdout.splitlines(), strict=True):
         (ids, logprob), (expected_ids, expected) = json.loads(line)
         assert (ids, logprob) == (expected_ids, pytest.approx(expected, abs=1e-4)), name
-
-
-@pytest.mark.gpu
-def test_a_card_agrees_with_the_cpu(name, folder_of, result):
-    with wb.LLM(folder_of(name), device="cuda", dtype="float32") as card:
-        answer = card.ask(PICTURE, QUESTION, **SHORT)
-        assert answer.tokens == result.tokens
-        assert total(answer) == pytest.approx(total(result), abs=1e-3)
-        torch.testing.assert_close(
-            answer.attention(0).weights, result.attention(0).weights, atol=1e-3, rtol=0
-        )

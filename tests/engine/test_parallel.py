@@ -17,9 +17,10 @@ import psutil
 import pytest
 import torch
 
+from tests.engine.parallel_cases import check_dense_engines_live_side_by_side_and_close, workers_of
 from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import one_picture, several_turns
-from tests.support.checkpoints import build_qwen2_vl, build_qwen3_vl
+from tests.support.checkpoints import build_qwen2_vl
 from tests.support.oracle import Oracle
 from tests.support.quantized import SIZES, quantize
 from workbench import LLM, EngineError, InputError, SamplingParams
@@ -61,10 +62,6 @@ def assert_same_recordings(pair, taps):
         assert got.recordings[capture].tokens.tolist() == recording.tokens.tolist() != []
         torch.testing.assert_close(got.recordings[capture].values, recording.values, atol=2e-4, rtol=0)
     return got
-
-
-def workers_of(llm):
-    return [psutil.Process(process.pid) for process in llm._runtime.workers.processes]
 
 
 def assert_all_end(processes):
@@ -161,27 +158,8 @@ def test_a_worker_that_dies_midway_fails_this_request_and_later_ones(pair):
         pair.many.sweep(None, prompt=["a", "b"], max_tokens=1)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_dense_engines_live_side_by_side_and_close(source, tmp_path, device):
-    """Qwen3-VL adds norms on each head, and picture features after the first layers."""
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
-    folders, messages = [source, build_qwen3_vl(tmp_path / "qwen3")], one_picture(tmp_path)
-    options = {"device": device, "dtype": "float32", "max_model_len": 2048, "tensor_parallel_size": 2}
-    with ThreadPoolExecutor(2) as pool:
-        llms = list(pool.map(lambda folder: LLM(folder, **options), folders))
-        results = list(pool.map(lambda llm: llm.chat(messages, GREEDY)[0], llms))
-    for folder, llm, result in zip(folders, llms, results):
-        with LLM(folder, **options | {"tensor_parallel_size": 1}) as one:
-            [want] = one.chat(messages, GREEDY)
-            assert result.outputs[0].token_ids == want.outputs[0].token_ids
-            assert result.outputs[0].cumulative_logprob == pytest.approx(
-                want.outputs[0].cumulative_logprob, abs=1e-3
-            )
-            torch.testing.assert_close(result.attention().grids, want.attention().grids, atol=1e-5, rtol=0)
-        workers = workers_of(llm)
-        llm.close()
-        assert not any(worker.is_running() for worker in workers)
+def test_dense_engines_live_side_by_side_and_close(source, tmp_path):
+    check_dense_engines_live_side_by_side_and_close(source, tmp_path, "cpu")
 
 
 SCRIPT = """

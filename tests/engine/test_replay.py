@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.engine.test_graphs import ids
+from tests.engine.graph_cases import ids
 from tests.support.agreement import GREEDY
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.families import BUILDERS

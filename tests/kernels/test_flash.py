@@ -9,7 +9,7 @@ import torch
 import torch.nn.attention.varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.triton_cases import TOWERS, assert_matches
+from tests.kernels.triton_cases import assert_matches
 from workbench_kernels import flash, reference
 from workbench_kernels.selfcheck import Samples
 
@@ -101,24 +101,3 @@ def test_a_broken_install_is_reported(tmp_path, monkeypatch, source, cause):
     with pytest.warns(RuntimeWarning, match=f"{cause}.*Rebuild"):
         function, choice = flash.offer(CUDA, torch.bfloat16)["varlen_attention"]
     assert function is not flash.with_flash_attn and cause in choice.reason
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("geometry", [*TOWERS, (4, 4, 20)])
-@pytest.mark.parametrize("function", [flash.with_flash_attn, flash.with_torch])
-def test_on_a_card(function, geometry, dtype):
-    if function is flash.with_flash_attn:
-        pytest.importorskip("flash_attn")
-    arguments = Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
-    assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", arguments)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_sdpa_on_a_card_never_holds_the_score_matrix(dtype):
-    arguments = Samples(CUDA, dtype, 16, 16, 80).varlen_attention([8192])
-    torch.cuda.reset_peak_memory_stats()
-    held = torch.cuda.memory_allocated()
-    out = reference.varlen_attention(*arguments)
-    assert torch.cuda.max_memory_allocated() - held < 10 * out.nbytes

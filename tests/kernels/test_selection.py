@@ -122,10 +122,3 @@ def test_the_self_check_finds_a_fault(name):
 def test_the_self_check_reports_an_exception():
     ops = replace(select_ops(CPU, torch.float32, "reference"), rotary=lambda *_: 1 / 0)
     assert str(failing(ops)["rotary"]) == "ZeroDivisionError: division by zero"
-
-
-@pytest.mark.gpu
-@pytest.mark.filterwarnings("error::RuntimeWarning")
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_every_kernel_survives_the_self_check_on_a_card(dtype):
-    assert served_by(select_ops(CUDA, dtype), "triton") == TRITON_OPS

@@ -4,13 +4,11 @@ import re
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
-import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText
 
+from tests.models.int4_cases import check_float16_errs_no_more_than_twice_what_transformers_does
 from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
 from tests.support.cases import one_picture
 from tests.support.checkpoints import build_qwen2_vl
@@ -67,22 +65,8 @@ def test_weights_stay_packed(source, gptq):
     assert saved == layer_weights * (2 - 1 / 2 - 5 / 128)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path, device):
-    folder, twin = quantize(source, tmp_path / "model", "gptq", act_order="own")
-    prompt = list(range(300, 400))
-
-    @torch.no_grad()
-    def theirs(dtype):
-        model = AutoModelForImageTextToText.from_pretrained(twin, dtype=dtype)
-        return model(torch.tensor([prompt])).logits[0, -1].float().log_softmax(-1)
-
-    # The first chunk is many rows for a kernel, and the last is few.
-    with LLM(folder, device=device, dtype="float16", max_num_batched_tokens=96) as llm:
-        [result] = llm.generate({"prompt_token_ids": prompt}, replace(GREEDY, max_tokens=1, logprobs=200))
-    exact = theirs("float32")
-    error = max(abs(entry.logprob - exact[index]) for index, entry in result.outputs[0].logprobs[0].items())
-    assert error <= 2 * (theirs("float16") - exact).abs().max()
+def test_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path):
+    check_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path, "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A whole model through the Triton kernels: in the interpreter, and on a card where there is one."""
+"""A whole model through the Triton kernels, in the interpreter."""
 
 import json
 import os
@@ -7,10 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.agreement import GREEDY, STEPS, assert_agrees
-from tests.support.cases import long_text, one_picture, picture_part, several_turns, user
-from tests.support.scenes import find_task
-from workbench import LLM, iou
+from tests.support.cases import picture_part, user
 
 SCRIPT = """
 import json, sys
@@ -43,41 +40,3 @@ def test_a_small_model_generates_the_right_tokens_in_the_interpreter(qwen_folder
         reference = qwen_oracle.generate(messages, 4)
         assert token_ids == reference.token_ids
         assert total == pytest.approx(float(reference.logprobs.amax(-1).sum()), abs=1e-3)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("enforce_eager", [True, False])
-def test_a_card_agrees_with_the_reference_ops_on_the_cpu(qwen_folder, tmp_path, enforce_eager):
-    conversations = [case(tmp_path) for case in (one_picture, several_turns, long_text)]
-    with LLM(qwen_folder, device="cpu", kernels="reference") as plain:
-        expected = plain.chat(conversations, GREEDY)
-    with LLM(qwen_folder, device="cuda", dtype="float32", enforce_eager=enforce_eager) as llm:
-        assert "paged_attention   triton" in llm.explain()
-        for result, wanted in zip(llm.chat(conversations, GREEDY), expected):
-            assert result.outputs[0].token_ids == wanted.outputs[0].token_ids
-            assert result.outputs[0].cumulative_logprob == pytest.approx(
-                wanted.outputs[0].cumulative_logprob, abs=1e-3
-            )
-
-
-@pytest.mark.gpu
-def test_a_card_agrees_with_transformers(qwen_folder, qwen_oracle):
-    messages = [user("Which way does the red stone move?")]
-    batch = qwen_oracle.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    with LLM(qwen_folder, device="cuda", dtype="float32") as llm:
-        assert_agrees(llm.generate(batch, GREEDY)[0], qwen_oracle.generate(messages, STEPS))
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_the_shapes_model_finds_boxes_on_a_card(dtype):
-    with LLM("shapes", device="cuda", dtype=dtype) as llm:
-        scores = []
-        for picture, prompt, shape in map(find_task, range(20)):
-            result = llm.ask(picture, prompt)
-            scores.append(iou(result.boxes[0], shape.xyxy(*picture.size)))
-        assert sum(scores) / len(scores) > 0.8
-        assert (
-            result.attention(0).weights.sum(-1).allclose(result.attention(0).weights.new_ones(1), atol=1e-4)
-        )
-        assert llm.ask(picture, prompt, temperature=1, top_p=0.9, seed=1, repetition_penalty=1.1).boxes

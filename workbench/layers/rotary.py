@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.layers.transfer import to_device
+
 
 @dataclass(frozen=True)
 class RopeSpec:
@@ -53,7 +55,7 @@ class Rotary:
 
 def patch_angles(cells: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:
     """A vision tower's cos and sin, from int64 [patches, 2] rows and columns: half the channels each."""
-    frequencies = inverse_frequencies(theta, head_dim // 2).to(cells.device)
+    frequencies = to_device(inverse_frequencies(theta, head_dim // 2), cells.device)
     angles = (cells[..., None].float() * frequencies).flatten(1)
     return angles.cos(), angles.sin()
 

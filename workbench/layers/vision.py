@@ -11,16 +11,17 @@ from torch import Tensor
 
 from workbench.layers.attention import rows_at_once
 from workbench.layers.tapping import Tapper
+from workbench.layers.transfer import to_device, upload
 from workbench_kernels import Ops, Segments
 
 
 @dataclass(frozen=True)
 class VisionPass:
-    """One pass of a tower over some frames or tiles of one visual."""
+    """One pass of a tower over some frames or tiles. A tapped pass holds those of one visual only."""
 
     ops: Ops
     dtype: torch.dtype
-    patches: np.ndarray  # each row's index among the visual's patches; a tower that reorders rows replaces it
+    patches: np.ndarray  # each row's index among its visual's patches; a tower that reorders rows replaces it
     tapper: Tapper | None = None
     media: int = 0
 
@@ -37,8 +38,13 @@ class VisionPass:
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> Tensor:
     """uint8 [..., 3] to the compute dtype, on the pixels' device, rounding as transformers does."""
-    shift, scale = (torch.tensor([mean, std], dtype=torch.float32) * 255).to(pixels.device)
+    shift, scale = to_device(torch.tensor([mean, std], dtype=torch.float32) * 255, pixels.device)
     return pixels.float().sub_(shift).div_(scale).to(dtype)
+
+
+def segments_of(lengths: Sequence[int], device: torch.device) -> Segments:
+    """As `Segments.of`, without waiting for the device."""
+    return Segments(upload(np.cumsum([0, *lengths]), np.int32, device), tuple(lengths))
 
 
 def attend_within(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from workbench.layers.activation import Activation
 from workbench.layers.linear import Linear
 from workbench.layers.tapping import Tapper
+from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass
 from workbench.prompt import Visual
 from workbench_kernels import Ops
 
-# Frames and tiles do not attend to one another, so a long video goes through in passes of about this size.
+# Pictures, frames and tiles do not attend to one another. So small pictures share a pass of up to this size,
+# and a long video is cut into such passes. A larger picture has a pass to itself.
 _PATCHES_PER_PASS = 4096
 
 
@@ -43,6 +46,16 @@ class TowerSpec:
         return steps * self.patches_per_step(visual) * (3 * self.width + 2 * self.mlp_width)
 
 
+@dataclass(frozen=True)
+class _Piece:
+    """The frames or tiles of one visual that go through the tower in one pass."""
+
+    owner: int  # the visual's place among those being encoded
+    pixels: np.ndarray
+    patches: np.ndarray  # their indices among the visual's patches
+    tokens: int
+
+
 class MLP(nn.Module):
     def __init__(self, spec: TowerSpec, activation: Activation) -> None:
         super().__init__()
@@ -62,8 +75,11 @@ class VisionTower(nn.Module):
         super().__init__()
         self.spec = spec
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        """uint8 [frames or tiles, height, width, 3] to [tokens, (1 + deepstack levels) * decoder width]."""
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        """The clips' tokens, one clip after another, as [tokens, (1 + deepstack levels) * decoder width].
+
+        Each clip is uint8 [frames or tiles, height, width, 3].
+        """
         raise NotImplementedError
 
     def patch_cells(self, rows: int, cols: int) -> np.ndarray:
@@ -77,15 +93,54 @@ class VisionTower(nn.Module):
     def encode(
         self, visual: Visual, ops: Ops, dtype: torch.dtype, tapper: Tapper | None = None, media: int = 0
     ) -> Tensor:
-        spec, device = self.spec, next(self.parameters()).device
-        per_step, at_once = spec.patches_per_step(visual), spec.frames_per_pass(visual)
-        parts = []
-        for start in range(0, len(visual.pixels), at_once):
-            pixels = torch.tensor(visual.pixels[start : start + at_once]).to(device)
-            steps = -(-len(pixels) // spec.frames)
-            patches = np.arange(steps * per_step) + start // spec.frames * per_step
-            parts.append(self(pixels, VisionPass(ops, dtype, patches, tapper, media)))
-        features = torch.cat(parts)
+        """One visual's features, with its taps carried out. `media` is its place in the prompt."""
+        [features] = self._encode([visual], ops, dtype, tapper, media)
         if tapper is None:
             return features
         return tapper.apply("vision.out", 0, features, np.arange(len(features)), media)
+
+    def encode_many(self, visuals: Sequence[Visual], ops: Ops, dtype: torch.dtype) -> list[Tensor]:
+        """Each visual's features, in memory of its own. The host never waits for the device."""
+        return self._encode(visuals, ops, dtype, None, 0)
+
+    def _encode(
+        self, visuals: Sequence[Visual], ops: Ops, dtype: torch.dtype, tapper: Tapper | None, media: int
+    ) -> list[Tensor]:
+        device = next(self.parameters()).device
+        parts: list[list[Tensor]] = [[] for _ in visuals]
+        for pieces in self._passes(visuals):
+            clips = [upload(piece.pixels, np.uint8, device) for piece in pieces]
+            patches = np.concatenate([piece.patches for piece in pieces])
+            features = self(clips, VisionPass(ops, dtype, patches, tapper, media))
+            for piece, part in zip(pieces, features.split([piece.tokens for piece in pieces])):
+                parts[piece.owner].append(part)
+        # `cat` copies even a single part, so a cached picture does not keep its neighbours' rows alive.
+        return [torch.cat(own) for own in parts]
+
+    def _passes(self, visuals: Sequence[Visual]) -> Iterator[list[_Piece]]:
+        pieces: list[_Piece] = []
+        size = 0
+        for owner, visual in enumerate(visuals):
+            for piece in self._pieces(owner, visual):
+                if pieces and size + len(piece.patches) > _PATCHES_PER_PASS:
+                    yield pieces
+                    pieces, size = [], 0
+                pieces.append(piece)
+                size += len(piece.patches)
+        if pieces:
+            yield pieces
+
+    def _pieces(self, owner: int, visual: Visual) -> Iterator[_Piece]:
+        spec = self.spec
+        per_step, at_once = spec.patches_per_step(visual), spec.frames_per_pass(visual)
+        tokens_per_step = visual.num_tokens // -(-len(visual.pixels) // spec.frames)
+        for start in range(0, len(visual.pixels), at_once):
+            pixels = visual.pixels[start : start + at_once]
+            steps = -(-len(pixels) // spec.frames)
+            patches = np.arange(steps * per_step) + start // spec.frames * per_step
+            yield _Piece(owner, pixels, patches, steps * tokens_per_step)
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, without the copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -9,8 +11,9 @@ from workbench.layers.activation import Activation
 from workbench.layers.embedding import Embedding
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm
-from workbench.layers.vision import VisionPass, attend_within, normalise
-from workbench.models.tower import MLP, TowerSpec, VisionTower
+from workbench.layers.transfer import to_device
+from workbench.layers.vision import VisionPass, attend_within, normalise, segments_of
+from workbench.models.tower import MLP, TowerSpec, VisionTower, joined
 from workbench_kernels import Segments
 
 
@@ -45,14 +48,15 @@ class Idefics3Tower(VisionTower):
         self.post_layernorm = LayerNorm(spec.width, eps)
         self.proj = Linear(spec.width * spec.merge**2, out_width, bias=False)
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        pixels = joined(clips)
         spec, side, tiles = self.spec, self.side, len(pixels)
         x = normalise(pixels, spec.mean, spec.std, state.dtype).view(
             tiles, side, spec.patch, side, spec.patch, 3
         )
         x = self.patch_embedding(x.permute(0, 1, 3, 5, 2, 4).reshape(tiles * side**2, -1), state.ops)
-        x = x + self.position_embedding(self._position_ids().repeat(tiles).to(x.device)).to(x.dtype)
-        segments = Segments.of([side**2] * tiles, x.device)
+        x = x + self.position_embedding(to_device(self._position_ids().repeat(tiles), x.device)).to(x.dtype)
+        segments = segments_of([side**2] * tiles, x.device)
         for layer, block in enumerate(self.layers):
             x = block(x, segments, layer, state)
         # The pixel shuffle: each square of patches becomes one token.

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
-from workbench.layers.vision import VisionPass
+from workbench.layers.transfer import upload
+from workbench.layers.vision import VisionPass, segments_of
 from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
 from workbench.models.tower import TowerSpec
-from workbench_kernels import Ops, Segments
+from workbench_kernels import Ops
 
 _norm = partial(RMSNorm, eps=1e-6)
 
@@ -42,17 +42,17 @@ class Qwen25VLTower(NativeTower):
         self.blocks = nn.ModuleList(Block(spec, GatedMLP(spec), _norm) for _ in range(spec.depth))
         self.merger = Merger(spec, out_width, _norm(spec.width))
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        x, cells = self.embed(pixels, state)
-        steps, per_token = len(x) // len(cells), self.spec.merge**2
-        order, sizes = self._by_window(cells)
-        angles, frames = self.arrange(cells[order], steps, x.device)
-        windows = Segments.of(sizes * steps, x.device)
-        rows = (np.arange(steps)[:, None] * len(cells) + order).ravel()
-        x, state = x[torch.from_numpy(rows).to(x.device)], replace(state, patches=state.patches[rows])
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        x, steps = self.embed(clips, state)
+        orders, sizes = zip(*map(self._by_window, steps))
+        angles, frames = self.arrange([cells[order] for cells, order in zip(steps, orders)], x.device)
+        windows = segments_of([size for step in sizes for size in step], x.device)
+        starts = np.cumsum([0, *frames.lengths])
+        rows = np.concatenate([start + order for start, order in zip(starts, orders)])
+        x, state = x[upload(rows, np.int64, x.device)], replace(state, patches=state.patches[rows])
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, frames if layer in self.full_layers else windows, layer, state)
-        return self.merger(x, state.ops)[torch.from_numpy(rows[::per_token].argsort()).to(x.device)]
+        return self.merger(x, state.ops)[upload(rows[:: self.spec.merge**2].argsort(), np.int64, x.device)]
 
     def _by_window(self, cells: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """An order of a frame's patches that keeps each window together, and those windows' sizes.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from workbench.layers.activation import Activation
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm, RMSNorm
 from workbench.layers.rotary import patch_angles
-from workbench.layers.vision import VisionPass, attend_within, normalise
-from workbench.models.tower import MLP, TowerSpec, VisionTower
+from workbench.layers.transfer import upload
+from workbench.layers.vision import VisionPass, attend_within, normalise, segments_of
+from workbench.models.tower import MLP, TowerSpec, VisionTower, joined
 from workbench_kernels import Ops, Segments
 
 Angles = tuple[Tensor, Tensor]
@@ -61,8 +62,8 @@ class Merger(nn.Module):
         )
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        joined = self.ln_q(x.view(-1, len(self.ln_q.weight)), ops).view(-1, self.joined)
-        return self.mlp["2"](F.gelu(self.mlp["0"](joined, ops)), ops)
+        squares = self.ln_q(x.view(-1, len(self.ln_q.weight)), ops).view(-1, self.joined)
+        return self.mlp["2"](F.gelu(self.mlp["0"](squares, ops)), ops)
 
 
 class NativeTower(VisionTower):
@@ -91,16 +92,19 @@ class NativeTower(VisionTower):
         )
         return x.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).reshape(-1, 3 * spec.frames * spec.patch**2)
 
-    def embed(self, pixels: Tensor, state: VisionPass) -> tuple[Tensor, np.ndarray]:
-        """[steps * patches, width], and the cells of one step's patches."""
-        x = self.patch_embed["proj"](self.patchify(pixels, state.dtype), state.ops)
-        return x, self.patch_cells(pixels.shape[1] // self.spec.patch, pixels.shape[2] // self.spec.patch)
+    def embed(self, clips: Sequence[Tensor], state: VisionPass) -> tuple[Tensor, list[np.ndarray]]:
+        """[patches, width], and for each time step of each clip the cells of its patches."""
+        spec, steps = self.spec, []
+        for frames, height, width, _ in (clip.shape for clip in clips):
+            steps += [self.patch_cells(height // spec.patch, width // spec.patch)] * -(-frames // spec.frames)
+        patches = joined([self.patchify(clip, state.dtype) for clip in clips])
+        return self.patch_embed["proj"](patches, state.ops), steps
 
-    def arrange(self, cells: np.ndarray, steps: int, device: torch.device) -> tuple[Angles, Segments]:
-        """The angles of those cells at every step, and one segment a step."""
-        repeated = torch.from_numpy(np.tile(cells, (steps, 1))).to(device)
-        angles = patch_angles(repeated, self.spec.width // self.spec.heads, self.theta)
-        return angles, Segments.of([len(cells)] * steps, device)
+    def arrange(self, steps: Sequence[np.ndarray], device: torch.device) -> tuple[Angles, Segments]:
+        """The angles of those cells, and one segment a step."""
+        cells = upload(np.concatenate(steps), np.int64, device)
+        angles = patch_angles(cells, self.spec.width // self.spec.heads, self.theta)
+        return angles, segments_of([len(step) for step in steps], device)
 
 
 class Qwen2VLTower(NativeTower):
@@ -109,9 +113,9 @@ class Qwen2VLTower(NativeTower):
         self.blocks = nn.ModuleList(Block(spec, MLP(spec, activation), LayerNorm) for _ in range(spec.depth))
         self.merger = Merger(spec, out_width, LayerNorm(spec.width))
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        x, cells = self.embed(pixels, state)
-        angles, segments = self.arrange(cells, len(x) // len(cells), x.device)
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        x, steps = self.embed(clips, state)
+        angles, segments = self.arrange(steps, x.device)
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, segments, layer, state)
         return self.merger(x, state.ops)

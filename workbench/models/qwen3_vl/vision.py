@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from workbench.layers.activation import Activation
 from workbench.layers.embedding import Embedding
 from workbench.layers.norm import LayerNorm
+from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass
 from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
-from workbench.models.tower import MLP, TowerSpec
+from workbench.models.tower import MLP, TowerSpec, joined
 
 
 class Qwen3VLTower(NativeTower):
@@ -36,13 +38,12 @@ class Qwen3VLTower(NativeTower):
             Merger(spec, out_width, LayerNorm(spec.width * spec.merge**2)) for _ in deepstack_layers
         )
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        x, cells = self.embed(pixels, state)
-        steps = len(x) // len(cells)
-        row, col = torch.from_numpy(cells).to(x.device).T
-        learned = self._stretched_positions(*(cells[-1] + 1).tolist())[row, col]
-        x = (x.unflatten(0, (steps, -1)) + learned.to(x.dtype)).flatten(0, 1)
-        angles, segments = self.arrange(cells, steps, x.device)
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        x, steps = self.embed(clips, state)
+        grids = [tuple((cells[-1] + 1).tolist()) for cells in steps]
+        learned = {grid: self._learned_positions(*grid).to(x.dtype) for grid in set(grids)}
+        x = x + joined([learned[grid] for grid in grids])
+        angles, segments = self.arrange(steps, x.device)
         levels = []
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, segments, layer, state)
@@ -50,8 +51,10 @@ class Qwen3VLTower(NativeTower):
                 levels.append(self.deepstack_merger_list[self.deepstack_layers.index(layer)](x, state.ops))
         return torch.cat([self.merger(x, state.ops), *levels], dim=1)
 
-    def _stretched_positions(self, rows: int, cols: int) -> Tensor:
-        """The square table of learned positions as float32 [rows, cols, width]."""
+    def _learned_positions(self, rows: int, cols: int) -> Tensor:
+        """The square table stretched over a frame, as float32 [patches, width] in this tower's order."""
         table = self.pos_embed.weight.float()
         square = table.unflatten(0, (math.isqrt(len(table)), -1)).permute(2, 0, 1)[None]
-        return F.interpolate(square, (rows, cols), mode="bilinear", align_corners=True)[0].permute(1, 2, 0)
+        stretched = F.interpolate(square, (rows, cols), mode="bilinear", align_corners=True)[0]
+        row, col = upload(self.patch_cells(rows, cols).T, np.int64, table.device)
+        return stretched.permute(1, 2, 0)[row, col]

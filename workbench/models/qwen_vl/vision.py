@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,11 +14,12 @@ from workbench.layers.activation import activation
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm
 from workbench.layers.parameter import unloaded
-from workbench.layers.vision import VisionPass, normalise
+from workbench.layers.transfer import upload
+from workbench.layers.vision import VisionPass, normalise, segments_of
 from workbench.models.qwen2_vl.vision import Block
-from workbench.models.tower import MLP, TowerSpec, VisionTower
+from workbench.models.tower import MLP, TowerSpec, VisionTower, joined
 from workbench.prompt import Visual
-from workbench_kernels import Ops, Segments
+from workbench_kernels import Ops
 
 # No config key states these.
 QUERIES_A_SIDE = 16
@@ -70,24 +72,27 @@ class QwenVLTower(VisionTower):
         self.ln_post = LayerNorm(out_width)
         self.proj = Linear(out_width, out_width, bias=False)
 
-    def forward(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        pooled = self.attn_pool(self._patches(pixels, state), state.ops)
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        pixels = joined(clips)
+        pictures = self._patches(pixels, state).chunk(len(pixels))
+        pooled = joined([self.attn_pool(patches, state.ops) for patches in pictures])
         return self.proj(self.ln_post(pooled, state.ops), state.ops)
 
     def token_map(self, visual: Visual, ops: Ops, dtype: torch.dtype) -> Tensor:
         """The resampler's attention, averaged over its heads."""
-        pixels = torch.tensor(visual.pixels).to(self.positional_embedding.device)
+        pixels = upload(visual.pixels, np.uint8, self.positional_embedding.device)
         state = VisionPass(ops, dtype, np.arange(self.spec.patches_per_step(visual)))
         probabilities, _ = self.attn_pool.attend(self._patches(pixels, state), ops)
         return probabilities.mean(0).unflatten(1, (pixels.shape[1] // self.spec.patch, -1))
 
     def _patches(self, pixels: Tensor, state: VisionPass) -> Tensor:
-        """One square picture to the ViT's [patches, width]."""
+        """Square pictures of one size to the ViT's [pictures * patches, width]."""
         spec, side = self.spec, pixels.shape[1] // self.spec.patch
-        x = normalise(pixels, spec.mean, spec.std, state.dtype).view(side, spec.patch, side, spec.patch, 3)
-        x = self.conv1(x.permute(0, 2, 4, 1, 3).reshape(side**2, -1), state.ops)
-        x = self.ln_pre(x + _stretched(self.positional_embedding, x), state.ops)
-        segments = Segments.of([len(x)], x.device)
+        x = normalise(pixels, spec.mean, spec.std, state.dtype).view(-1, spec.patch, side, spec.patch, 3)
+        x = self.conv1(x.permute(0, 2, 4, 1, 3).reshape(len(pixels) * side**2, -1), state.ops)
+        x = x.unflatten(0, (len(pixels), -1)) + _stretched(self.positional_embedding, x[: side**2])
+        x = self.ln_pre(x.flatten(0, 1), state.ops)
+        segments = segments_of([side**2] * len(pixels), x.device)
         for layer, block in enumerate(self.blocks):
             x = block(x, None, segments, layer, state)
         return x

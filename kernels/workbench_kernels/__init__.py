@@ -1,6 +1,6 @@
 """Fused ops behind one contract. This package knows tensors, and no model."""
 
-from workbench_kernels.contract import PAGE_SIZE, Choice, Ops, PagedBatch, Segments
+from workbench_kernels.contract import PAGE_SIZE, Choice, Draws, Ops, PagedBatch, Segments
 from workbench_kernels.selection import KERNEL_SETS, select_ops
 
-__all__ = ["KERNEL_SETS", "PAGE_SIZE", "Choice", "Ops", "PagedBatch", "Segments", "select_ops"]
+__all__ = ["KERNEL_SETS", "PAGE_SIZE", "Choice", "Draws", "Ops", "PagedBatch", "Segments", "select_ops"]

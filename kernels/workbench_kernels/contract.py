@@ -12,9 +12,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from itertools import accumulate
 from typing import Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +57,21 @@ class Segments:
 
 
 @dataclass(frozen=True)
+class Draws:
+    """How each row of logits is sampled: its temperature, min-p, top-k and top-p.
+
+    A temperature of 0 takes the first of the largest logits. top-k is from 1 to the size of the vocabulary.
+    """
+
+    settings: Tensor  # contiguous float32 [rows, 4]
+    host_settings: np.ndarray
+
+    @cached_property
+    def greedy(self) -> bool:
+        return not self.host_settings[:, 0].any()
+
+
+@dataclass(frozen=True)
 class Choice:
     """Which back end serves an op, and why."""
 
@@ -84,6 +101,8 @@ class Ops:
     attention_rows: Callable[[Tensor, Tensor, Tensor, Tensor, int, float], Tensor]
     linear: Linear[Tensor]
     linear_int4: Linear[Int4Matrix]
+    penalise: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+    draw: Callable[[Tensor, Draws, Tensor], Tensor]
     choices: Mapping[str, Choice]
 
 

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.reference_sampling import draw as draw
+from workbench_kernels.reference_sampling import penalise as penalise
 
 # Queries per attention call, which bounds the causal mask at this many rows.
 _QUERY_BLOCK = 512

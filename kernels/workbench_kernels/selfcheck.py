@@ -6,11 +6,12 @@ from dataclasses import dataclass, fields, replace
 from itertools import accumulate, takewhile
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from workbench_kernels import reference
-from workbench_kernels.contract import OP_NAMES, PAGE_SIZE, Ops, PagedBatch, Segments
+from workbench_kernels import reference, reference_sampling
+from workbench_kernels.contract import OP_NAMES, PAGE_SIZE, Draws, Ops, PagedBatch, Segments
 from workbench_kernels.int4 import Int4Matrix
 
 Arguments = tuple[Any, ...]
@@ -99,6 +100,24 @@ class Samples:
         weight = Int4Matrix(below(256, inputs // 2), below(17, inputs // group), scales)
         return self.normal(tokens, inputs + 16)[:, :inputs], weight, self.normal(outputs) if bias else None
 
+    def penalise(self, vocabulary: int) -> Arguments:
+        history = torch.randint(6, (4, vocabulary), generator=self._generator, device="cpu")
+        penalties = torch.tensor([[1.3, 0, 0], [1, 0, 0], [0.8, 0.5, -0.25]], dtype=torch.float32)
+        rest = history.int(), torch.tensor([3, 0, 1]), penalties
+        return self._logits(3, vocabulary), *(tensor.to(self.device) for tensor in rest)
+
+    def draw(self, vocabulary: int, repeats: int = 1) -> Arguments:
+        every = vocabulary
+        kinds = [(0, 0, every, 1), (1, 0, every, 1), (2, 0.3, every, 1), (3, 0, 5, 1), (2, 0, every, 0.1)]
+        settings = np.array([*kinds, (3, 0, min(300, every), 0.3)] * repeats, np.float32)
+        seeds = torch.randint(2**56, (len(settings),), generator=self._generator, device="cpu")
+        draws = Draws(torch.from_numpy(settings).to(self.device), settings)
+        return self._logits(len(settings), vocabulary), draws, seeds.to(self.device)
+
+    def _logits(self, rows: int, vocabulary: int) -> Tensor:
+        wider = torch.randn(rows, vocabulary + 16, generator=self._generator, device="cpu")
+        return (2 * wider).to(self.device, torch.float32).narrow(1, 0, vocabulary)
+
     def _ints(self, values: Sequence[int]) -> Tensor:
         return torch.tensor(values, dtype=torch.int32, device=self.device)
 
@@ -131,6 +150,8 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
             samples.linear_int4(3, 144, 1152, 128),
             samples.linear_int4(70, 144, 384, 128, bias=False),
         ],
+        "penalise": lambda: [samples.penalise(1296)],
+        "draw": lambda: [samples.draw(4496, repeats=2)],
     }
     return calls[name]()
 
@@ -139,7 +160,7 @@ def on_cpu(value: Any, dtype: torch.dtype) -> Any:
     """A copy of an op's argument on the CPU, with floating tensors in `dtype`."""
     if isinstance(value, Tensor):
         return value.to("cpu", dtype if value.is_floating_point() else value.dtype, copy=True)
-    if isinstance(value, PagedBatch | Segments | Int4Matrix):
+    if isinstance(value, PagedBatch | Segments | Draws | Int4Matrix):
         return replace(
             value, **{f.name: on_cpu(getattr(value, f.name), torch.float32) for f in fields(value)}
         )
@@ -155,7 +176,21 @@ def outputs(function: Callable[..., Any], arguments: Iterable[Any]) -> tuple[Ten
     return result if isinstance(result, tuple) else (result,)
 
 
+def _wrong_draws(function: Callable[..., Any], arguments: Arguments) -> float:
+    """The share of rows with another id than the reference's, under the noise that fits best."""
+    logits, draws, seeds = (on_cpu(value, torch.float32) for value in arguments)
+    chosen = function(*arguments).cpu()
+    return min(
+        float(
+            (chosen != reference_sampling.race(logits, draws, noise(seeds, logits.shape[1]))).float().mean()
+        )
+        for noise in (reference_sampling.twister_noise, reference_sampling.philox_noise)
+    )
+
+
 def _error(name: str, function: Callable[..., Any], arguments: Arguments) -> float:
+    if name == "draw":
+        return _wrong_draws(function, arguments)
     expected = outputs(getattr(reference, name), (on_cpu(value, torch.float32) for value in arguments))
     worst = 0.0
     for got, want in zip(outputs(function, arguments), expected, strict=True):

@@ -13,7 +13,7 @@ from workbench_kernels.contract import OP_NAMES
 from workbench_kernels.selfcheck import check_ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "penalise", "draw"}
 
 
 def served_by(ops, backend):

@@ -16,11 +16,16 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
-    from workbench_kernels.cpu import attention, linear, linear_int4, rowwise, target
+    from workbench_kernels.cpu import attention, linear, linear_int4, rowwise, sampling, target
 
     choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
+    # Logits are float32 whatever the activations are.
+    served: Offer = {"penalise": (sampling.penalise, choice), "draw": (sampling.draw, choice)}
     if dtype != torch.float32:
-        return {"linear": (linear.half_linear, choice), "linear_int4": (linear_int4.half_linear_int4, choice)}
+        return served | {
+            "linear": (linear.half_linear, choice),
+            "linear_int4": (linear_int4.half_linear_int4, choice),
+        }
     functions = (
         linear.linear,
         linear_int4.linear_int4,
@@ -34,4 +39,4 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         rowwise.rotary,
         rowwise.write_kv,
     )
-    return {function.__name__: (function, choice) for function in functions}
+    return served | {function.__name__: (function, choice) for function in functions}

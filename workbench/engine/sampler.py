@@ -30,7 +30,8 @@ _SLOT = np.dtype(
         ("key", np.int64),  # the name's hash
         ("drawn", np.int64),  # tokens sampled before the present batch
         ("min_tokens", np.float64),  # which has no upper limit
-    ]
+    ],
+    align=True,
 )
 
 

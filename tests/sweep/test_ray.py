@@ -90,7 +90,7 @@ def state_without_paths(known):
 def test_a_cluster_that_exists_is_used_and_left_running(shapes, rows, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     expected = [cell.token_ids for cell in shapes.sweep(dataset=rows)]
-    with connected(cpus=1, gpus=0):
+    with connected(cpus=1):
         address = ray.get_runtime_context().gcs_address
         options = ["--model", "shapes", "--device", "cpu", "--executor", "ray", "--out", tmp_path / "run"]
         subprocess.run(

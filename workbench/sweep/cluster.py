@@ -7,7 +7,7 @@ import os
 import signal
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 from urllib.parse import urlsplit
@@ -26,9 +26,16 @@ _PRIVATE = {
 }
 
 
+def cluster_is_given() -> bool:
+    return ray.is_initialized() or os.environ.get("RAY_ADDRESS", "") not in ("local", "")
+
+
 @contextmanager
-def connected(cpus: int, gpus: int) -> Iterator[None]:
-    """Use the caller's connection, else RAY_ADDRESS, else a local cluster of this size. Undo what we did."""
+def connected(cpus: int, cards: Sequence[str] = ()) -> Iterator[None]:
+    """Use the caller's connection, else RAY_ADDRESS, else a local cluster. Undo what we did.
+
+    The local cluster gets only these `cards`, which are named as in CUDA_VISIBLE_DEVICES.
+    """
     if ray.is_initialized():
         yield
         return
@@ -37,11 +44,10 @@ def connected(cpus: int, gpus: int) -> Iterator[None]:
         if handler is not None and threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, handler)  # Ray replaces it
         stack.callback(ray.shutdown)
-        address = os.environ.get("RAY_ADDRESS", "")
-        if address in ("local", ""):
-            start_local(cpus, gpus)
+        if cluster_is_given():
+            _join(os.environ["RAY_ADDRESS"])
         else:
-            _join(address)
+            start_local(cpus, cards)
         yield
 
 
@@ -60,9 +66,10 @@ def _join(address: str) -> None:
         ) from error
 
 
-def start_local(cpus: int, gpus: int) -> None:
+def start_local(cpus: int, cards: Sequence[str]) -> None:
+    visible = {"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else {}
     with (
-        patch.dict(os.environ, _PRIVATE),
+        patch.dict(os.environ, _PRIVATE | visible),
         patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
         # With the dashboard and usage statistics both off, this process still asks three clouds' metadata
         # services where it is running. Ray has no switch for that, and actors do not need the process.
@@ -71,7 +78,7 @@ def start_local(cpus: int, gpus: int) -> None:
         ray.init(
             "local",
             num_cpus=cpus,
-            num_gpus=gpus,
+            num_gpus=len(cards),
             resources={"TPU": 0},  # a TPU that Ray detects is looked up in Google's metadata service
             object_store_memory=_OBJECT_STORE_BYTES,
             include_dashboard=False,

@@ -77,9 +77,16 @@ def budget_of(task: Task) -> tuple[Any, ...]:
 
 
 def answer_all(
-    runtime: Runtime, tasks: Iterable[Task], captures: Sequence[Declaration] = ()
+    runtime: Runtime,
+    tasks: Iterable[Task],
+    captures: Sequence[Declaration] = (),
+    stop: Future[None] | None = None,
 ) -> Generator[Outcome, None, None]:
-    """Yield each task's outcome as it finishes. Closing the generator drops what is in flight."""
+    """Yield each task's outcome as it finishes. Closing the generator drops what is in flight.
+
+    Another thread, which cannot close it, has the same effect by finishing `stop`.
+    """
+    stop = stop or Future()
     size = runtime.config.max_num_seqs
     batches = _batches(tasks, size)
     preparing: deque[Future[list[_Prepared | Outcome]]] = deque()
@@ -87,7 +94,7 @@ def answer_all(
     running: dict[Future[Completion], _Prepared] = {}
     pool = ThreadPoolExecutor(2, "workbench-sweep")
     try:
-        while True:
+        while not stop.done():
             while len(preparing) < _PREPARED_AHEAD and (batch := next(batches, None)):
                 preparing.append(pool.submit(_prepare, runtime, batch, captures))
             # Together, so that one step can prefill a picture for all that share it.
@@ -96,7 +103,7 @@ def answer_all(
             if not preparing and not running:
                 return
             awaited: list[Future[Any]] = [*running, *([preparing[0]] if preparing and not ready else [])]
-            done = wait(awaited, return_when=FIRST_COMPLETED).done
+            done = wait([*awaited, stop], return_when=FIRST_COMPLETED).done
             for future in [future for future in running if future in done]:
                 yield _outcome(running.pop(future), future)
             if preparing and preparing[0] in done:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,25 @@ from workbench.sweep.local import Outcome, answer_all
 from workbench.sweep.plan import Task
 from workbench.sweep.provenance import describe_model, fingerprint
 
+Card = tuple[str, str]  # a machine's name, and the card's name in CUDA_VISIBLE_DEVICES there
+
+
+class LoadResult(Enum):
+    LOADED = auto()
+    NEEDS_CHECKPOINT = auto()  # this machine lacks the caller's folder, which `receive` then takes
+    CARD_IN_USE = auto()  # by the caller's own engine
+
+
+def cards_at(indices: Iterable[int]) -> list[Card]:
+    """The cards that this process numbers so, under names that other processes share."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [(socket.gethostname(), visible.split(",")[i].strip() if visible else str(i)) for i in indices]
+
+
+def cards_of(runtime: Runtime) -> list[Card]:
+    first = runtime.device.index
+    return cards_at(range(first, first + len(runtime.shards))) if runtime.device.type == "cuda" else []
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -29,6 +51,7 @@ class Recipe:
     folder: str | None  # None for a model on the hub
     config: EngineConfig
     arguments: dict[str, Any]
+    cards: list[Card]  # the caller's
 
     @classmethod
     def of(cls, runtime: Runtime) -> Recipe:
@@ -45,7 +68,7 @@ class Recipe:
         folder = None if checkpoint.revision else str(checkpoint.folder.absolute())
         # The context sizes videos and ends answers, so it must not follow a node's free memory.
         config = replace(runtime.config, max_model_len=runtime.capacity.context)
-        return cls(describe_model(runtime), folder, config, arguments)
+        return cls(describe_model(runtime), folder, config, arguments, cards_of(runtime))
 
 
 class Worker:
@@ -57,12 +80,13 @@ class Worker:
         torch.set_num_threads(threads)
         warnings.showwarning = lambda message, *_, **__: self._warnings.append(str(message))
 
-    def load(self) -> bool:
-        """False if this machine lacks the caller's checkpoint folder, which `receive` then takes."""
+    def load(self) -> LoadResult:
         recipe = self._recipe
+        if set(recipe.cards) & set(cards_at(range(len(recipe.cards)))):
+            return LoadResult.CARD_IN_USE
         folder = recipe.folder if self._copy is None else str(self._copy.path)
         if folder is not None and self._copy is None and not _holds(Path(folder), recipe.model):
-            return False
+            return LoadResult.NEEDS_CHECKPOINT
         self._runtime = Runtime(folder or recipe.model["name"], recipe.config, **recipe.arguments)
         for name, value in describe_model(self._runtime).items():
             if name != "name" and value != recipe.model[name]:
@@ -70,7 +94,7 @@ class Worker:
                     f"A worker's model has {name}={value!r}, not {recipe.model[name]!r}: "
                     "give every node the same checkpoint and the same vlm-workbench."
                 )
-        return True
+        return LoadResult.LOADED
 
     def receive(self, name: str, piece: bytes) -> None:
         self._copy = self._copy or Scratch()

@@ -15,7 +15,7 @@ from workbench.errors import InputError
 from workbench.layers.int4_formats import Scheme
 from workbench.layers.parameter import allocate
 from workbench.models.family import Family
-from workbench.models.loader import expected_precision
+from workbench.models.loader import DTYPES, expected_precision, lacks_bfloat16
 from workbench.models.model import Model
 from workbench.models.quantization import use_int4
 from workbench.models.shards import Shard, plan_shards
@@ -125,8 +125,8 @@ def _remedies(load: Load, free: int, total: int) -> Iterator[str]:
         if ranks := next((n for n in more if option.changed(tensor_parallel_size=n).fits(free, total)), None):
             each = _size(option.changed(tensor_parallel_size=ranks).need.total)
             yield f"{prefix}tensor_parallel_size={ranks}, at {each} on each card"
-    for name, dtype in ("auto", None), ("bfloat16", torch.bfloat16):
-        if replace(load, dtype=dtype).fits(free, total):
+    for name in "auto", "float16" if lacks_bfloat16(load.device) else "bfloat16":
+        if replace(load, dtype=DTYPES.get(name)).fits(free, total):
             yield f"dtype={name!r}"
             break
     for percent in range(int(100 * load.config.gpu_memory_utilization) + 1, 99):

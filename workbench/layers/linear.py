@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from workbench.layers.cut import Cut
@@ -50,16 +51,16 @@ class Linear(Projection):
     """
 
     def __init__(
-        self, inputs: int | tuple[int, ...] | Cut, outputs: int | Mapping[str, int | Cut], bias: bool
+        self, inputs: int | tuple[int, ...] | Cut, outputs: int | Cut | Mapping[str, int | Cut], bias: bool
     ) -> None:
         columns = Cut.of(math.prod(inputs) if isinstance(inputs, tuple) else inputs)
-        parts = {"": outputs} if isinstance(outputs, int) else outputs
+        parts = {"": outputs} if isinstance(outputs, int | Cut) else outputs
         super().__init__(columns, {name: Cut.of(size) for name, size in parts.items()}, bias)
         self.stored_inputs = inputs if isinstance(inputs, tuple) else (columns.total,)
         self.weight = unloaded(self.outputs, columns.size)
 
-    def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, ops: Ops, out_dtype: torch.dtype | None = None) -> Tensor:
+        return ops.linear(x, self.weight, self.bias, out_dtype)
 
     def slots(self, path: str) -> dict[str, Slot]:
         return super().slots(path) | {
@@ -68,8 +69,14 @@ class Linear(Projection):
         }
 
     def _fill(self, rows: slice, part: Cut, stored: Tensor) -> None:
-        self.weight[rows] = stored.flatten(1)[part.held, self.inputs.held]
+        _copy_padded(self.weight[rows], stored.flatten(1)[part.held, self.inputs.held])
 
 
 def _copy_rows(target: Tensor, part: Cut, stored: Tensor) -> None:
-    target.copy_(stored[part.held])
+    _copy_padded(target, stored[part.held])
+
+
+def _copy_padded(target: Tensor, values: Tensor) -> None:
+    if values.shape != target.shape:
+        target = target.zero_()[tuple(map(slice, values.shape))]
+    target.copy_(values)

@@ -44,16 +44,15 @@ class Int4Linear(Projection):
         self._orders: dict[int, Tensor] = {}  # by a part's first row: the input that each column takes
         self._runs: list[tuple[slice, Tensor | None]] = []
 
-    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+    def forward(self, x: Tensor, ops: Ops, out_dtype: torch.dtype | None = None) -> Tensor:
         weight = Int4Matrix(self.codes, self.zeros, self.scales)
         if not self._runs:
-            return ops.linear_int4(x, weight, self.bias)
+            return ops.linear_int4(x, weight, self.bias, out_dtype)
         results = []
         for rows, order in self._runs:
             inputs = x if order is None else x.index_select(1, order)
-            results.append(
-                ops.linear_int4(inputs, weight[rows], None if self.bias is None else self.bias[rows])
-            )
+            bias = None if self.bias is None else self.bias[rows]
+            results.append(ops.linear_int4(inputs, weight[rows], bias, out_dtype))
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
     def slots(self, path: str) -> dict[str, Slot]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from workbench.layers.attention import rows_at_once
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import to_device, upload
-from workbench_kernels import Ops, Segments
+from workbench_kernels import Ops, Segments, select_ops
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,23 @@ class VisionPass:
         in_order = x[rows]
         tapped = self.tapper.apply(site, layer, in_order, self.patches[order], self.media)
         return x if tapped is in_order else x.index_copy(0, rows, tapped)
+
+
+def in_float32(state: VisionPass, device: torch.device) -> VisionPass:
+    """The rest of a half-precision pass, in float32. Each weight is widened as it is used.
+
+    It runs on plain torch, because the model's own kernels were chosen and checked for its dtype alone.
+    """
+
+    def with_wide_bias(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def call(x: Tensor, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Tensor:
+            return linear(x, weight, None if bias is None else bias.float(), out_dtype)
+
+        return call
+
+    plain = select_ops(device, torch.float32, "reference")
+    ops = replace(plain, linear=with_wide_bias(plain.linear), linear_int4=with_wide_bias(plain.linear_int4))
+    return replace(state, ops=ops, dtype=torch.float32)
 
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> Tensor:

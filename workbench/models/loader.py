@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -39,11 +40,35 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
     return DTYPES.get(name)
 
 
+def settle_dtype(
+    checkpoint: Checkpoint, dtype: torch.dtype | None, devices: Sequence[torch.device]
+) -> torch.dtype | None:
+    """The dtype that all these devices load with. It needs only the config, and none of the weights."""
+    card = next((device for device in devices if lacks_bfloat16(device)), None)
+    if card is None:
+        return dtype
+    if dtype == torch.bfloat16:
+        raise InputError(
+            f"dtype='bfloat16' needs a card of compute capability 8.0 or more, and {card} is older: "
+            "use dtype='float16', or leave dtype out."
+        )
+    if dtype is None and _stated_dtype(checkpoint) == torch.bfloat16:
+        return _float16_instead(card)
+    return dtype
+
+
+def lacks_bfloat16(device: torch.device) -> bool:
+    """True of cards before Ampere, such as the T4 and the V100."""
+    is_card = device.type == "cuda" and torch.cuda.is_available()
+    return is_card and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def load_model(
     family: Family, dtype: torch.dtype | None, device: torch.device, shard: Shard | None = None
 ) -> tuple[Model, Precision]:
     """The whole model, or one rank's part of it. Only that part of each stored tensor is read."""
     scheme = read_scheme(family.checkpoint)
+    dtype = settle_dtype(family.checkpoint, dtype, [device])
     family.checkpoint.fetch_weights()
     stored = family.stored_tensors()
     model = build_model(family, stored, scheme, shard)
@@ -95,9 +120,24 @@ def expected_precision(checkpoint: Checkpoint, dtype: torch.dtype | None, device
     """What `load_model` will come to, if the config is right about how the weights are stored."""
     if dtype is not None:
         return Precision(dtype, dtype)
-    config = checkpoint.text_config
-    weights = DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "", torch.bfloat16)
+    weights = _stated_dtype(checkpoint) or torch.bfloat16
+    if weights == torch.bfloat16 and lacks_bfloat16(device):
+        weights = torch.float16
     return Precision(weights, torch.float32 if device.type == "cpu" else weights)
+
+
+def _stated_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    config = checkpoint.text_config
+    return DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+
+
+def _float16_instead(card: torch.device) -> torch.dtype:
+    warnings.warn(
+        f"The checkpoint is bfloat16, which {card} lacks (its compute capability is below 8.0), so the model "
+        "runs in float16. Pass dtype='float16' to choose that yourself, or dtype='float32' for more range.",
+        stacklevel=3,
+    )
+    return torch.float16
 
 
 def _filler_biases(stored: Mapping[str, Stored], slots: Mapping[str, Slot]) -> dict[str, Stored]:
@@ -112,6 +152,6 @@ def _automatic_precision(stored: Iterable[Stored], device: torch.device) -> Prec
     weights = reduce(torch.promote_types, matrices)
     if device.type == "cpu":
         return Precision(weights, torch.float32)
-    if weights == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
-        raise InputError("The checkpoint is bfloat16, which this card lacks: pass dtype='float16'.")
+    if weights == torch.bfloat16 and lacks_bfloat16(device):
+        weights = _float16_instead(device)  # the config did not say how the weights are stored
     return Precision(weights, weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
@@ -32,7 +33,10 @@ class Model(nn.Module):
         return sum(parameter.nbytes for module in self.held().values() for parameter in module.parameters())
 
     def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
-        """Normed [rows, width] to float32 [rows, vocabulary]."""
+        """Normed [rows, width] to float32 [rows, vocabulary].
+
+        The sums are never rounded to half precision: bfloat16's steps between 16 and 32 are 0.125.
+        """
         if self.lm_head is None:
-            return ops.linear(hidden, self.model.embed_tokens.weight, None).float()
-        return self.lm_head(hidden, ops).float()
+            return ops.linear(hidden, self.model.embed_tokens.weight, None, torch.float32)
+        return self.lm_head(hidden, ops, torch.float32)

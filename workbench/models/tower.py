@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.layers.activation import Activation
+from workbench.layers.cut import Cut
 from workbench.layers.linear import Linear
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
@@ -60,8 +61,9 @@ class MLP(nn.Module):
     def __init__(self, spec: TowerSpec, activation: Activation) -> None:
         super().__init__()
         self.activation = activation
-        self.fc1 = Linear(spec.width, spec.mlp_width, bias=True)
-        self.fc2 = Linear(spec.mlp_width, spec.width, bias=True)
+        neurons = Cut.aligned(spec.mlp_width)
+        self.fc1 = Linear(spec.width, neurons, bias=True)
+        self.fc2 = Linear(neurons, spec.width, bias=True)
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return self.fc2(self.activation(self.fc1(x, ops), ops), ops)

@@ -25,7 +25,7 @@ from workbench.engine.runner import Runner
 from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.models.checkpoint import Checkpoint
-from workbench.models.loader import load_model, load_ops, parse_dtype
+from workbench.models.loader import load_model, load_ops, parse_dtype, settle_dtype
 from workbench.models.quantization import read_scheme
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
@@ -71,6 +71,7 @@ class Runtime:
 
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
+        wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
         check_fit(Load(family, config, self.scheme, wanted_dtype, self.device), *free_memory(self.device))
         self.workers = self._start_workers(devices, wanted_dtype, kernels)
         try:
@@ -159,6 +160,8 @@ class Runtime:
         gc.collect()
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
+        elif self.device.type == "mps":
+            torch.mps.empty_cache()
 
 
 def _stop(engine: Engine, workers: Workers | None) -> None:
@@ -171,8 +174,10 @@ def _stop(engine: Engine, workers: Workers | None) -> None:
 
 def _devices_for(ranks: int, first: torch.device) -> list[torch.device]:
     if ranks > 1:
+        if first.type == "mps":
+            raise InputError(f"tensor_parallel_size={ranks}, but device='mps' is one GPU: leave it at 1.")
         check_backend(first)
-    if first.type == "cpu":
+    if first.type != "cuda":
         return [first] * ranks
     if first.index + ranks > (cards := torch.cuda.device_count()):
         raise InputError(
@@ -189,8 +194,12 @@ def _choose_device(wanted: str | torch.device | None) -> torch.device:
         device = torch.device(wanted)
     except (RuntimeError, TypeError):
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise InputError(f"device={wanted!r} is not supported: use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
+    if device is None or device.type not in ("cpu", "cuda", "mps"):
+        raise InputError(f"device={wanted!r} is not supported: use 'auto', 'cpu', 'cuda', 'cuda:N' or 'mps'.")
+    if device.type == "mps":
+        if device.index or not torch.backends.mps.is_available():
+            raise InputError(f"device={wanted!r}, but torch sees no such Apple GPU: use 'cpu'.")
+        return torch.device("mps")
     if device.type == "cpu":
         return torch.device("cpu")
     if (device.index or 0) >= torch.cuda.device_count():

@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from workbench.layers.cut import Cut
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
 from workbench.layers.transfer import upload
-from workbench.layers.vision import VisionPass, segments_of
+from workbench.layers.vision import VisionPass, in_float32, segments_of
 from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
 from workbench.models.tower import TowerSpec
 from workbench_kernels import Ops
@@ -23,9 +25,9 @@ _norm = partial(RMSNorm, eps=1e-6)
 class GatedMLP(nn.Module):
     def __init__(self, spec: TowerSpec) -> None:
         super().__init__()
-        parts = {"gate_proj": spec.mlp_width, "up_proj": spec.mlp_width}
-        self.gate_up_proj = Linear(spec.width, parts, bias=True)
-        self.down_proj = Linear(spec.mlp_width, spec.width, bias=True)
+        neurons = Cut.aligned(spec.mlp_width)  # 3,420 in the releases
+        self.gate_up_proj = Linear(spec.width, {"gate_proj": neurons, "up_proj": neurons}, bias=True)
+        self.down_proj = Linear(neurons, spec.width, bias=True)
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return self.down_proj(ops.silu_and_mul(self.gate_up_proj(x, ops)), ops)
@@ -50,9 +52,14 @@ class Qwen25VLTower(NativeTower):
         starts = np.cumsum([0, *frames.lengths])
         rows = np.concatenate([start + order for start, order in zip(starts, orders)])
         x, state = x[upload(rows, np.int64, x.device)], replace(state, patches=state.patches[rows])
+        dtype = state.dtype
         for layer, block in enumerate(self.blocks):
+            # The last block's output can pass float16's 65,504, until the merger's norm brings it back.
+            if dtype == torch.float16 and layer == len(self.blocks) - 1:
+                x, state = x.float(), in_float32(state, x.device)
             x = block(x, angles, frames if layer in self.full_layers else windows, layer, state)
-        return self.merger(x, state.ops)[upload(rows[:: self.spec.merge**2].argsort(), np.int64, x.device)]
+        tokens = self.merger(x, state.ops).to(dtype)
+        return tokens[upload(rows[:: self.spec.merge**2].argsort(), np.int64, x.device)]
 
     def _by_window(self, cells: np.ndarray) -> tuple[np.ndarray, list[int]]:
         """An order of a frame's patches that keeps each window together, and those windows' sizes.

@@ -3,10 +3,12 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from tests.engine.graph_cases import ids
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM
 from workbench.engine import config
+from workbench.models.tower import VisionTower
 
 
 def about(picture, question="What is this?", **settings):
@@ -70,3 +72,44 @@ def test_the_pool_grows_under_running_requests(llm, qwen_folder, monkeypatch):
         assert stats(small).pages_allocated > 4
         assert stats(small).pages_held == 0
     assert grown.outputs[0].token_ids == llm.chat([user("Hi")], params)[0].outputs[0].token_ids
+
+
+def distinct_prompts(count):
+    return [ids(100, seed) for seed in range(count)]
+
+
+def cached_the_second_time(llm, prompts):
+    for _ in range(2):
+        found = [
+            llm.generate(prompt, replace(GREEDY, max_tokens=1))[0].num_cached_tokens for prompt in prompts
+        ]
+    return found
+
+
+def test_the_pool_grows_to_its_limit_before_it_evicts(qwen_folder, qwen, monkeypatch):
+    monkeypatch.setattr(config, "_FIRST_TOKENS", 128)
+    size = 125 * qwen._runtime.capacity.page_bytes
+    with LLM(qwen_folder, device="cpu", kv_cache_memory_bytes=size, max_model_len=128) as llm:
+        assert cached_the_second_time(llm, distinct_prompts(20)) == [96] * 20
+        assert cached_the_second_time(llm, distinct_prompts(40)) == [0] * 40
+        assert stats(llm).pages_allocated == 125
+
+
+def test_cached_prompts_take_no_memory_that_has_since_gone_to_something_else(qwen_folder, monkeypatch):
+    monkeypatch.setattr(config, "_FIRST_TOKENS", 128)
+    with LLM(qwen_folder, device="cpu") as llm:
+        monkeypatch.setattr(config, "free_memory", lambda _: (llm._runtime.capacity.kept_free, 2**40))
+        assert cached_the_second_time(llm, distinct_prompts(4)) == [0] * 4
+        assert stats(llm).pages_allocated == 8
+        assert len(llm.generate(ids(300), GREEDY)[0].outputs[0].token_ids) == 8  # a live one still fits
+
+
+def test_the_pictures_of_one_step_are_encoded_together_and_each_once(llm, monkeypatch):
+    calls, encode_many = [], VisionTower.encode_many
+    monkeypatch.setattr(VisionTower, "encode_many", lambda *a: calls.append(len(a[1])) or encode_many(*a))
+    talks = [[user(f"{row}.", {"type": "image", "image": texture(84, 112, row % 3)})] for row in range(5)]
+    results = llm.chat(talks, GREEDY)
+    assert calls == [3]
+    assert [result.timings["encode"] > 0 for result in results] == [True] * 3 + [False] * 2
+    llm.reset_prefix_cache()
+    assert total(llm.chat(talks[2], GREEDY)[0]) == pytest.approx(total(results[2]), abs=1e-4)

@@ -15,9 +15,8 @@ from tests.support.cases import moving_texture, texture
 from workbench import SamplingParams
 from workbench.bench.shapes import SHAPES, write_metadata
 from workbench.engine.blocks import BlockPool
-from workbench.engine.inputs import StepInputs
 from workbench.engine.job import Job
-from workbench.engine.request import Request, Scored
+from workbench.engine.request import Request
 from workbench.engine.runner import Runner
 from workbench.engine.scheduler import Scheduler
 from workbench.layers.parameter import allocate
@@ -63,9 +62,9 @@ def test_prefill_and_decode_stay_on_the_device_and_read_nothing_back(tmp_path, s
         for job in jobs:  # the second step mixes a decode with a prefill
             scheduler.add(job)
             chunks = scheduler.schedule()
-            hidden = runner.forward(chunks, StepInputs.of(chunks))
+            hidden = runner.forward(chunks, runner.prepare(chunks))
             summary = runner.choose(hidden[: len(chunks)], [chunk.sequence for chunk in chunks])
-            jobs[0].append(Scored(7, 0.0, 1))
+            jobs[0].expect(0)  # the second step takes this token from the device
     assert (summary.device.type, summary.shape) == (device, (2, 7))
     names = [launch.kernel.__name__ for launch in launches]
     assert (names.count("prefill_kernel"), names.count("decode_kernel")) == (

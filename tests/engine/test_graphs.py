@@ -7,13 +7,14 @@ import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
 
 from tests.engine import graph_cases
-from tests.engine.graph_cases import TapeRecorder, ids, with_graphs
+from tests.engine.graph_cases import TapeRecorder, assert_same, ids, with_graphs
 from tests.support.agreement import GREEDY
 from workbench.engine.graphs import CudaRecorder
 
@@ -42,6 +43,32 @@ def test_a_graph_that_replays_wrongly_is_given_up_with_a_warning(qwen_folder, qw
         pytest.warns(UserWarning, match="replay differs"),
     ):
         assert llm.generate(ids(5), GREEDY)[0].text == qwen.generate(ids(5), GREEDY)[0].text
+
+
+class Failing(TapeRecorder):
+    """Its first capture of two sequences raises."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.errors = [error]
+
+    def __call__(self, function):
+        if len(function()) == 2 and self.errors:
+            raise self.errors.pop()
+        return super().__call__(function)
+
+
+@pytest.mark.parametrize(
+    ("error", "recorded"), [(RuntimeError("broken"), [4, 1]), (torch.OutOfMemoryError("full"), [4, 2, 1])]
+)
+def test_a_failed_capture_costs_one_batch_size_and_a_lack_of_memory_is_retried(
+    qwen_folder, qwen, monkeypatch, error, recorded
+):
+    monkeypatch.setattr("workbench.engine.graphs._RETRY_AFTER", 3)
+    recorder, params = Failing(error), [replace(GREEDY, max_tokens=count) for count in (4, 14, 18)]
+    with with_graphs(qwen_folder, "cpu", recorder) as llm, pytest.warns(UserWarning, match="Batches of 2"):
+        assert_same(llm, qwen, [ids(5, seed) for seed in range(3)], params)
+    assert recorder.recorded == recorded
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from tests.support.agreement import GREEDY
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.families import BUILDERS
 from tests.support.quantized import SIZES, quantize
-from workbench import LLM
+from workbench import LLM, capture
 from workbench_kernels import cpu
 from workbench_kernels.cpu.tape import Tape
 
@@ -42,6 +42,12 @@ def assert_same(folder, lengths, tokens, **settings):
 def test_batches_that_shrink_and_cross_pages_stretches_and_tapes(qwen_folder, replays):
     assert "Step replay: on" in assert_same(qwen_folder, [3, 120, 245, 2040], [40, 32, 24, 16])
     assert set(replays) == {1, 2, 3, 4}
+
+
+def test_a_capture_of_the_prompt_leaves_the_answers_to_the_tape(qwen, replays):
+    prompts, params = [ids(9, seed) for seed in range(4)], replace(GREEDY, max_tokens=50)
+    qwen.generate(prompts, params, capture=capture("resid_post", 0, "last"))
+    assert replays.count(4) >= 49 - 3  # two steps are awaited, and one is recorded
 
 
 def test_a_cache_that_moves_while_a_tape_is_held(qwen, replays):

@@ -118,7 +118,7 @@ def test_the_72b_steps_on_fake_devices(tmp_path, packed, ranks):
             lead.reserve(20)
             for _ in "prefill", "decode":
                 chunks = scheduler.schedule()
-                summary = lead.choose(lead.forward(chunks, StepInputs.of(chunks))[-1:], [job])
+                summary = lead.choose(lead.forward(chunks, lead.prepare(chunks))[-1:], [job])
                 worker.follow(pickle.loads(first.orders[-1]), last)
                 job.append(Scored(7, 0.0, 1))
 

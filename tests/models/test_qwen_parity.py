@@ -14,7 +14,7 @@ from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error,
 from tests.support.cases import CASES, LONG_CASES, SHORT_CASES
 from tests.support.oracle import Oracle
 from workbench import LLM, process_vision_info
-from workbench.engine.inputs import StepInputs
+from workbench.engine.inputs import InputTables
 from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.scheduler import Scheduler
 from workbench.prompt import Prompt
@@ -195,14 +195,14 @@ def test_swapped_position_axes_are_caught(model, case, monkeypatch, order):
 
 def test_a_shifted_page_is_caught(model, case, monkeypatch):
     messages, reference = case("one_picture")
-    right = StepInputs.of
+    right = InputTables.lay_out
 
-    def shifted(chunks):
-        inputs = right(chunks)
+    def shifted(tables, chunks):
+        inputs = right(tables, chunks)
         inputs.block_table[:, 2] = inputs.block_table[:, 3]
         return inputs
 
-    monkeypatch.setattr(StepInputs, "of", shifted)
+    monkeypatch.setattr(InputTables, "lay_out", shifted)
     with LLM(model, dtype="float32") as broken:
         assert logprob_error(broken.chat(messages, GREEDY)[0], reference) > 1e-2
 

@@ -98,7 +98,10 @@ def test_an_interrupt_drops_the_requests_of_its_call(llm, expected, monkeypatch,
 
 
 def test_out_of_memory_in_the_tower(llm, expected, monkeypatch):
-    before(monkeypatch, VisionTower, "encode", lambda _, visual, *__: out_of_memory(visual.num_tokens > 50))
+    def fail(_, visuals, *__):
+        out_of_memory(any(visual.num_tokens > 50 for visual in visuals))
+
+    before(monkeypatch, VisionTower, "encode_many", fail)
     doomed = request(llm, [user({"type": "image", "image": texture(280, 280)}, "?")])
     assert_only_one_is_lost(llm, expected, doomed, EngineError, "Out of memory.*max_pixels")
 
@@ -276,7 +279,7 @@ def test_closing_fails_what_is_running_and_spares_another_model(llm, qwen, expec
 
 def watch_tensors(llm):
     def refs(runner):
-        features = runner.encoder_cache._features.values()
+        features = runner.encoder.cache._features.values()
         return [weakref.ref(t) for t in (*runner.model.parameters(), *runner.cache.layers[0], *features)]
 
     return llm._runtime.engine.call(refs)

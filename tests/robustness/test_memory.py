@@ -44,9 +44,8 @@ def mixed_round(llm, rng):
 def test_memory_is_flat_over_a_thousand_mixed_requests(monkeypatch):
     # Small caches are full early, so that whatever grows after that is a leak.
     monkeypatch.setattr(config, "_ENCODER_CACHE_TOKENS", 2048)
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 2048)
     rng, process, readings = random.Random(0), psutil.Process(), []
-    with LLM("shapes", device="cpu", seed=0) as llm:
+    with LLM("shapes", device="cpu", seed=0, kv_cache_memory_bytes=2**23, max_model_len=2048) as llm:
         for index in range(1, ROUNDS + 1):
             mixed_round(llm, rng)
             if index % 25 == 0:

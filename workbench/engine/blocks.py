@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 # Page 0 is never handed out: the padding rows of a CUDA graph write there.
 SPARE_PAGES = 1
+# Growing copies the cache and drops every recorded step, so it is done seldom and by much.
+_GROWTH = 4
 
 
 class BlockPool:
     """Reference-counted pages. A released page keeps its content until it is needed for something else.
 
-    The pool grows only when live sequences need more than it has, so cached pages never add to its size.
+    The pool grows up to its limit before it evicts a cached page, as long as the device has memory to spare.
     """
 
-    def __init__(self, size: int, limit: int) -> None:
-        """Both count the spare page."""
+    def __init__(self, size: int, limit: int, affordable: Callable[[], int] | None = None) -> None:
+        """`size` and `limit` count the spare page. `affordable` gives how many more pages fit right now."""
         self.limit = limit
+        self._affordable = affordable or (lambda: limit)
         self._holders = [0] * size
         self._blank = list(reversed(range(SPARE_PAGES, size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
@@ -46,10 +49,8 @@ class BlockPool:
         needed = SPARE_PAGES + self.held + fresh + sum(page in self._idle for page in cached)
         if needed > self.limit:
             return None
-        if needed > self.size:
-            added = range(self.size, min(self.limit, max(needed, self.size * 3 // 2)))
-            self._holders += [0] * len(added)
-            self._blank[:0] = reversed(added)
+        if fresh > len(self._blank) and self.size < self.limit:
+            self._grow(needed, self.size + fresh - len(self._blank))
         for page in cached:
             self._idle.pop(page, None)
         pages = cached + [self._blank.pop() if self._blank else self._evict() for _ in range(fresh)]
@@ -76,6 +77,15 @@ class BlockPool:
         self._blank += self._idle
         for table in self._idle, self._page_of, self._hash_of:
             table.clear()
+
+    def _grow(self, needed: int, without_eviction: int) -> None:
+        """Live sequences get the `needed` size in any case. Cached pages get only what is affordable."""
+        wanted = min(max(without_eviction, self.size * _GROWTH), self.size + self._affordable())
+        least_step = min(self.limit, self.size * 3 // 2)
+        if needed > self.size or wanted >= least_step:
+            added = range(self.size, min(self.limit, max(needed, wanted, least_step)))
+            self._holders += [0] * len(added)
+            self._blank[:0] = reversed(added)
 
     def _evict(self) -> int:
         page, _ = self._idle.popitem(last=False)

@@ -16,7 +16,7 @@ from workbench.models.quantization import METHODS
 from workbench.models.spec import DecoderSpec
 from workbench_kernels import PAGE_SIZE
 
-# The pool starts at the smaller of these, which is also how much it keeps of finished prompts.
+# The pool starts at the smaller of these.
 _FIRST_TOKENS, _FIRST_BYTES = 16384, 512 * 2**20
 # The encoder cache holds the features of about two pictures at Qwen2-VL's full budget.
 _ENCODER_CACHE_TOKENS = 32768
@@ -64,6 +64,8 @@ class Capacity:
     first_pages: int
     most_pages: int
     encoder_cache_bytes: int
+    page_bytes: int
+    kept_free: int  # bytes that cached prompts leave for activations, and for another model
 
     @classmethod
     def plan(cls, config: EngineConfig, spec: DecoderSpec, dtype: torch.dtype, room: int) -> Capacity:
@@ -80,7 +82,12 @@ class Capacity:
             warnings.warn(f"{shortfall}, so max_model_len is {context}. Raise {knob} for more.", stacklevel=2)
         first = min(pages, _FIRST_TOKENS // PAGE_SIZE, _FIRST_BYTES // page_bytes)
         features = _ENCODER_CACHE_TOKENS * spec.width * (1 + spec.deepstack) * dtype.itemsize
-        return cls(context, first + SPARE_PAGES, pages + SPARE_PAGES, features)
+        kept_free = max(0, min(int(room * (1 - KV_SHARE)), room - pages * page_bytes))
+        return cls(context, first + SPARE_PAGES, pages + SPARE_PAGES, features, page_bytes, kept_free)
+
+    def affordable_pages(self, device: torch.device) -> int:
+        """How many more pages fit now. Memory may have been taken since the plan was made."""
+        return (free_memory(device)[0] - self.kept_free) // self.page_bytes
 
 
 def room_beside(weight_bytes: int, device: torch.device, share: float) -> int:
@@ -95,4 +102,8 @@ def free_memory(device: torch.device) -> tuple[int, int]:
         free, total = torch.cuda.mem_get_info(device)
         return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device), total
     memory = psutil.virtual_memory()
+    if device.type == "mps":  # it shares the machine's memory, of which Metal allows it a part
+        total = torch.mps.recommended_max_memory()
+        cached = torch.mps.driver_allocated_memory() - torch.mps.current_allocated_memory()
+        return min(memory.available + cached, total - torch.mps.current_allocated_memory()), total
     return memory.available, memory.total

@@ -20,7 +20,7 @@ class Detokenizer:
         """Take one token's bytes, and return the text that is now settled."""
         before = len(self.text)
         self.text += self._decoder.decode(data)
-        if may_stop and self._cut_at_stop(before):
+        if not self._stops or (may_stop and self._cut_at_stop(before)):
             return self._release(len(self.text))
         # Only what is still held can begin a stop string, so a long one costs no more than a short one.
         held = self.text[self._released :]

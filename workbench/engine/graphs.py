@@ -14,8 +14,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.inputs import StepInputs
-from workbench.engine.transfer import upload
+from workbench.engine.inputs import StepInputs, fill_unread_ids
+from workbench.layers.transfer import upload
 from workbench_kernels import PAGE_SIZE, Ops, PagedBatch
 
 # From `StepInputs.to`'s pair to the last hidden states.
@@ -24,6 +24,8 @@ Forward = Callable[[Tensor, PagedBatch], Tensor]
 Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]]]
 
 _LARGEST_BUCKET = 512
+# Steps of its size that run eagerly before a graph that ran out of memory is tried again.
+_RETRY_AFTER = 256
 # torch allows one capture at a time in a process, however many engines it holds.
 _CAPTURING = threading.Lock()
 
@@ -79,6 +81,7 @@ class _Bucket:
     tokens: Tensor
     batch: PagedBatch
     recorded: tuple[Tensor, Callable[[], object]] | None = None
+    retry_in: int = 0  # steps
 
 
 class DecodeGraphs:
@@ -96,7 +99,8 @@ class DecodeGraphs:
     ) -> None:
         largest = min(max_seqs, _LARGEST_BUCKET)
         self.sizes = [size for size in (1, 2, 4, *range(8, largest, 8)) if size < largest] + [largest]
-        self.failure: str | None = None  # why graphs were given up
+        self.failure: str | None = None  # why all graphs were given up
+        self.failed_sizes: dict[int, str] = {}  # why a batch size runs eagerly
         self._pages = -(-context // PAGE_SIZE)
         self._device = device
         self._new_recorder = new_recorder
@@ -104,22 +108,33 @@ class DecodeGraphs:
         self._buckets: dict[int, _Bucket] = {}
 
     def serves(self, sequences: int) -> bool:
-        return self.failure is None and sequences <= self.sizes[-1]
+        if self.failure is not None or sequences > self.sizes[-1]:
+            return False
+        size = self._size_for(sequences)
+        if (bucket := self._buckets.get(size)) and bucket.retry_in:
+            bucket.retry_in -= 1
+            return False
+        return size not in self.failed_sizes
 
     def drop(self) -> None:
         """Graphs hold the KV cache's addresses, so they must go whenever it moves."""
         self._buckets.clear()
         self._recorder = None
 
-    def run(self, forward: Forward, inputs: StepInputs) -> Tensor:
+    def run(self, forward: Forward, inputs: StepInputs, sampled: Tensor | None = None) -> Tensor:
         """A step of one token per sequence. The result is valid until the next call."""
         count = len(inputs.context_lens)
-        bucket = self._filled(self.sizes[bisect_left(self.sizes, count)], inputs)
+        bucket = self._filled(self._size_for(count), inputs)
+        if sampled is not None:
+            fill_unread_ids(bucket.tokens, sampled)
         if bucket.recorded is None:
             return self._record(forward, bucket)[:count]
         output, replay = bucket.recorded
         replay()
         return output[:count]
+
+    def _size_for(self, sequences: int) -> int:
+        return self.sizes[bisect_left(self.sizes, sequences)]
 
     def _filled(self, size: int, inputs: StepInputs) -> _Bucket:
         device = self._device
@@ -137,7 +152,9 @@ class DecodeGraphs:
         uploaded = upload(rows, np.int32, device)
         bucket.batch.context_lens.copy_(uploaded[:, 0])
         bucket.batch.block_table[:, :width].copy_(uploaded[:, 1:])
-        bucket.tokens.copy_(upload(np.pad(inputs.tokens, ((0, 0), (0, size - count))), np.int64, device))
+        tokens = np.zeros((len(inputs.tokens), size), dtype=np.int64)
+        tokens[:, :count] = inputs.tokens
+        bucket.tokens.copy_(upload(tokens, np.int64, device))
         return bucket
 
     def _record(self, forward: Forward, bucket: _Bucket) -> Tensor:
@@ -151,13 +168,27 @@ class DecodeGraphs:
             output, replay = self._recorder(lambda: forward(bucket.tokens, bucket.batch))
             output.fill_(torch.nan)
             replay()
-            # cuBLAS may pick another algorithm under capture, so allow for rounding.
-            slack = 16 * torch.finfo(output.dtype).eps * float(expected.float().nan_to_num().abs().max())
-            if not torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True):
-                raise RuntimeError("its replay differs from the eager step")
-            bucket.recorded = output, replay
         except RuntimeError as error:
-            self.failure = f"the graph for {len(expected)} sequences failed: {error}"
+            self._fail_size(bucket, error)
+            return expected
+        # cuBLAS may pick another algorithm under capture, so allow for rounding.
+        slack = 16 * torch.finfo(output.dtype).eps * float(expected.float().nan_to_num().abs().max())
+        if torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True):
+            bucket.recorded = output, replay
+        else:
+            self.failure = f"for {len(expected)} sequences, the replay differs from the eager step"
             self.drop()
             warnings.warn(f"Decoding without CUDA graphs, which is slower: {self.failure}", stacklevel=2)
         return expected
+
+    def _fail_size(self, bucket: _Bucket, error: RuntimeError) -> None:
+        size = len(bucket.batch.context_lens)
+        self._recorder = None  # a broken capture may leave its memory pool unusable
+        # Ending a capture can raise an error of its own, on top of the one that broke it.
+        if any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__context__)):
+            bucket.retry_in, outlook = _RETRY_AFTER, "for now"
+        else:
+            self.failed_sizes[size], outlook = str(error), "from here on"
+        warnings.warn(
+            f"Batches of {size} decode without a CUDA graph {outlook}, which is slower: {error}", stacklevel=2
+        )

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from concurrent.futures import Future
-from functools import cached_property
 from time import perf_counter
 
 import numpy as np
@@ -15,7 +13,7 @@ from workbench.engine.request import Completion, FinishReason, Request, Scored, 
 from workbench.engine.sequence import Sequence
 from workbench.layers.tapping import Tapper
 from workbench.models.tokenizer import Tokenizer
-from workbench.taps import Capture
+from workbench.taps import Capture, Tap
 
 
 class Job(Sequence):
@@ -25,7 +23,6 @@ class Job(Sequence):
         self.tapper = Tapper(request.taps) if request.taps else None
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of
         self.sampled: list[Scored] = []
-        self.counts: Counter[int] = Counter()  # of the sampled ids
         self.scores: dict[int, Scored] = {}  # by token index
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
         self.encode_seconds = 0.0
@@ -35,29 +32,39 @@ class Job(Sequence):
         self._stop_reason: int | str | None = None
         self._tokenizer = tokenizer
         self._text = Detokenizer(request.params.stop or ())
-        # Captures cover the answer's last token too, which takes one more step.
-        self._reads_all = not request.max_tokens or any(isinstance(tap, Capture) for tap in request.taps)
 
-    @cached_property
-    def given_ids(self) -> np.ndarray:
-        """The distinct ids that came before the sampled ones."""
-        return np.unique(self.token_ids[: self.num_given])
+    def is_tapped(self, index: int, kind: type[Tap] = Tap) -> bool:
+        """Whether a tap of that kind, in the decoder, covers the token."""
+        indices = np.array([index])
+        return any(
+            isinstance(tap, kind) and not tap.in_vision and len(tap.rows_among(indices))
+            for tap in self.request.taps
+        )
 
-    @property
-    def wants_token(self) -> bool:
-        """Whether the step that was just scheduled ends in sampling."""
-        return self.finish_reason is None and self.num_computed == len(self)
+    def wants_token(self, stop: int) -> bool:
+        """Whether a step that computes up to `stop` ends in sampling."""
+        return self.finish_reason is None and stop == len(self.token_ids)
 
-    @property
-    def done(self) -> bool:
-        return self.finish_reason is not None and (self.num_computed == len(self) or not self._reads_all)
+    def is_done(self, stop: int) -> bool:
+        """After the step that computed up to `stop`. To capture the last token takes one step more."""
+        if self.finish_reason is None:
+            return False
+        return stop == len(self) or (bool(self.sampled) and not self.is_tapped(len(self) - 1, Capture))
+
+    def expect(self, row: int) -> None:
+        """A token has been sampled in that row. Unless it is the last, the next step can use it unread."""
+        if len(self.token_ids) + 1 - self.num_given < self.request.max_tokens:
+            self.token_ids.append(~row)
+
+    def drop_unread(self) -> None:
+        del self.token_ids[self.num_given + len(self.sampled) :]
 
     def append(self, token: Scored) -> None:
         request, params = self.request, self.request.params
         self._first_token_at = self._first_token_at or perf_counter()
-        self.token_ids.append(token.token_id)
+        index = self.num_given + len(self.sampled)
+        self.token_ids[index : index + 1] = (token.token_id,)
         self.sampled.append(token)
-        self.counts[token.token_id] += 1
         text = ""
         if token.token_id in request.stop_token_ids:
             self.finish_reason = "stop"
@@ -98,6 +105,7 @@ class Job(Sequence):
 
     def _notify(self, text: str, token: Scored | None) -> None:
         if self.finish_reason is not None:
+            self.drop_unread()
             text += self._text.flush()
         if self.request.on_update is not None:
             self.request.on_update(Update(self.request.sample, text, token, self.finish_reason))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ import torch
 
 from workbench.engine.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.config import Capacity, EngineConfig
+from workbench.engine.in_flight import InFlight
 from workbench.engine.job import Job
 from workbench.engine.request import Completion, Request, Scored
 from workbench.engine.runner import Runner
@@ -39,6 +40,8 @@ class Stats:
     preemptions: int
     tokens_computed: int
     visuals_encoded: int
+    steps: int
+    host_seconds: float  # in steps, less the wait for a card or, on a CPU, the model and the sampler
 
 
 class Engine:
@@ -58,7 +61,10 @@ class Engine:
             config.enable_prefix_caching,
         )
         self._jobs: dict[Future[Completion], Job] = {}
+        self._in_flight: InFlight | None = None
         self._tokens_computed = 0
+        self._steps = 0
+        self._host_seconds = 0.0
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._gate = threading.RLock()  # orders posts against closing
         self.closed = False
@@ -111,15 +117,27 @@ class Engine:
             pages_limit=pool.limit - SPARE_PAGES,
             preemptions=scheduler.preemptions,
             tokens_computed=self._tokens_computed,
-            visuals_encoded=0 if self.closed else self._runner.visuals_encoded,
+            visuals_encoded=0 if self.closed else self._runner.encoder.visuals_encoded,
+            steps=self._steps,
+            host_seconds=self._host_seconds,
         )
 
     def reset_caches(self) -> None:
         def reset(runner: Runner) -> None:
             self._scheduler.pool.forget()
-            runner.encoder_cache.clear()
+            runner.encoder.cache.clear()
 
         self.call(reset)
+
+    def release_cache(self) -> None:
+        """Give back the memory of the KV cache, unless requests are running."""
+
+        def release(runner: Runner) -> None:
+            if not self._jobs:
+                self._scheduler.restart(self._new_pool())
+                runner.clear_cache()
+
+        self.call(release)
 
     def close(self) -> None:
         """Fail what is still running, and let go of the model."""
@@ -167,11 +185,12 @@ class Engine:
         reason = self.failure or "The model was closed while this request was running."
         for job in list(self._jobs.values()):
             self._finish(job, EngineError(reason))
+        self._in_flight = None
         del self._runner
 
     def _read_inbox(self) -> bool:
         """Handle messages until there is a step to run. False means that the engine is closing."""
-        while not (self._jobs and self._inbox.empty()):
+        while not ((self._jobs or self._in_flight) and self._inbox.empty()):
             if (message := self._inbox.get()) is None:
                 return False
             message()
@@ -185,51 +204,69 @@ class Engine:
 
     def _abort(self, future: Future[Completion]) -> None:
         if job := self._jobs.get(future):
-            self._settle(job, job.abort, last=True)
+            try:
+                job.abort()
+                self._finish(job, job.completion())
+            except BaseException as error:  # from the caller's `on_update`
+                self._finish(job, error)
 
     def _step(self) -> None:
+        """Launch a step, and only then read the one before it, so that the device is never left idle."""
+        began = perf_counter() - self._runner.device_seconds
+        earlier, self._in_flight = self._in_flight, None
         chunks: list[Chunk[Job]] = []
         try:
             chunks = self._scheduler.schedule()
-            now = perf_counter()
-            for chunk in chunks:
-                chunk.sequence.started = chunk.sequence.started or now
-            self._runner.reserve(self._scheduler.pool.size)
-            tokens = self._runner.execute(chunks)
-            for chunk in chunks:
-                self._check_finite(chunk.sequence, tokens.get(chunk.sequence))
+            launched = self._launch(chunks) if chunks else None
         except Exception as error:
-            self._recover(chunks, error)
+            if earlier is None or self._read(earlier):
+                self._recover(chunks, error)
             return
-        for chunk in chunks:
-            self._tokens_computed += chunk.stop - chunk.start
-            self._settle(chunk.sequence, partial(self._advance, chunk.sequence, tokens.get(chunk.sequence)))
+        if (earlier is None or self._read(earlier)) and launched is not None:
+            if launched.may_wait:
+                self._in_flight = launched
+            else:
+                self._read(launched)
+        self._host_seconds += perf_counter() - self._runner.device_seconds - began
 
-    def _check_finite(self, job: Job, token: Scored | None) -> None:
-        """NaN fails the whole step: through masked attention it reaches earlier tokens, and shared pages."""
-        scored = [token] if token else []
-        if not job.sampled:
-            scored += job.scores.values()
-        if any(math.isnan(entry.logprob) for entry in scored):
-            raise _NotFiniteError(self._not_finite(job))
+    def _launch(self, chunks: list[Chunk[Job]]) -> InFlight:
+        for job, start, stop, admitted in chunks:
+            self._tokens_computed += stop - start
+            if admitted:
+                job.started = job.started or perf_counter()
+        self._steps += 1
+        self._runner.reserve(self._scheduler.pool.size)
+        return self._runner.execute(chunks)
 
-    def _advance(self, job: Job, token: Scored | None) -> None:
-        if job.tapper is not None and (error := job.tapper.error) is not None:
-            # A notebook keeps its last error. The frames above the hook's own would keep the weights.
-            assert error.__traceback__ is not None
-            for frame, _ in list(traceback.walk_stack(error.__traceback__.tb_frame)):
-                with suppress(RuntimeError):  # still running
-                    frame.clear()
-            raise error
-        if token is not None:
-            job.suspect = False
-            job.append(token)
-
-    def _settle(self, job: Job, change: Callable[[], None], last: bool = False) -> None:
-        """Apply a change that runs callers' code. Whatever it raises ends this job and no other."""
+    def _read(self, step: InFlight) -> bool:
+        """Hand a step's tokens to their jobs. False means that it failed, which voids any later step too."""
         try:
-            change()
-            outcome: Completion | BaseException | None = job.completion() if last or job.done else None
+            tokens = self._runner.read(step)
+            self._check_finite(step.chunks, tokens)
+        except Exception as error:
+            self._recover(step.chunks, error)
+            return False
+        for job, _, stop, _ in step.chunks:
+            if job.future in self._jobs:  # it may have stopped since the launch
+                self._advance(job, stop, tokens.get(job))
+        return True
+
+    def _check_finite(self, chunks: Sequence[Chunk[Job]], tokens: Mapping[Job, Scored]) -> None:
+        """NaN fails the whole step: through masked attention it reaches earlier tokens, and shared pages."""
+        scores = [(job, s) for job, _, _, _ in chunks if not job.sampled for s in job.scores.values()]
+        for job, scored in *tokens.items(), *scores:
+            if math.isnan(scored.logprob):
+                raise _NotFiniteError(self._not_finite(job))
+
+    def _advance(self, job: Job, stop: int, token: Scored | None) -> None:
+        """This runs callers' code. Whatever that raises ends this job and no other."""
+        try:
+            if job.tapper is not None and job.tapper.error is not None:
+                raise _without_locals(job.tapper.error)
+            if token is not None:
+                job.suspect = False
+                job.append(token)
+            outcome: Completion | BaseException | None = job.completion() if job.is_done(stop) else None
         except BaseException as error:
             outcome = error
         if outcome is not None:
@@ -245,32 +282,49 @@ class Engine:
             else:
                 job.future.set_exception(outcome)
 
-    def _recover(self, chunks: list[Chunk[Job]], error: Exception) -> None:
+    def _recover(self, chunks: Sequence[Chunk[Job]], error: Exception) -> None:
         """Retry each sequence of a failed step alone, so that only one that fails by itself is lost."""
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         self._runner.check()
         self._scheduler.restart(self._new_pool())
         self._runner.clear_cache()
+        for job in self._jobs.values():
+            job.drop_unread()
+            if not job.sampled:
+                job.scores.clear()
         # Even a lone sequence is retried: the cache may have been what was too large, or spoilt.
         for job in [chunk.sequence for chunk in chunks] or list(self._jobs.values()):
-            if job.suspect:
+            if job.suspect and job.future in self._jobs:
                 self._finish(job, _explain(error))
             job.suspect = True
-            job.scores.clear()
 
     def _new_pool(self) -> BlockPool:
-        return BlockPool(self._capacity.first_pages, self._capacity.most_pages)
+        capacity = self._capacity
+        affordable = partial(capacity.affordable_pages, self._runner.device)
+        return BlockPool(capacity.first_pages, capacity.most_pages, affordable)
 
     def _not_finite(self, job: Job) -> str:
         if job.shareable < len(job):
             return "The logits are not finite after an edit: make the edit smaller."
         if self._runner.dtype == torch.float16:
-            return "The logits are not finite: float16 overflowed. Load with dtype='bfloat16' or 'float32'."
+            device = self._runner.device
+            lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+            wider = "'float32'" if lacks_bfloat16 else "'bfloat16' or 'float32'"
+            return f"The logits are not finite: float16 overflowed. Load with dtype={wider}."
         return "The logits are not finite: the weights may be damaged, so download them again."
 
 
 class _NotFiniteError(Exception):
     pass
+
+
+def _without_locals(error: BaseException) -> BaseException:
+    """A notebook keeps its last error. The frames above the hook's own would keep the weights."""
+    assert error.__traceback__ is not None
+    for frame, _ in list(traceback.walk_stack(error.__traceback__.tb_frame)):
+        with suppress(RuntimeError):  # still running
+            frame.clear()
+    return error
 
 
 def _explain(error: Exception) -> EngineError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from workbench.params import SamplingParams
 from workbench.prompt import Prompt
@@ -13,8 +13,7 @@ from workbench.taps import Capture, Recording, Tap
 FinishReason = Literal["stop", "length", "abort"]
 
 
-@dataclass(frozen=True)
-class Scored:
+class Scored(NamedTuple):
     """A token under the raw distribution, before any penalty, temperature or truncation."""
 
     token_id: int

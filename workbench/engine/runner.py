@@ -10,18 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.encoder_cache import EncoderCache
+from workbench.engine.encoder import Encoder
 from workbench.engine.graphs import DecodeGraphs
-from workbench.engine.inputs import StepInputs
+from workbench.engine.in_flight import InFlight, read_summaries
+from workbench.engine.inputs import InputTables, StepInputs, fill_unread_ids
 from workbench.engine.job import Job
 from workbench.engine.kv_cache import KVCache
 from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Scored
-from workbench.engine.sampler import read_summary, sample, summarise
+from workbench.engine.sampler import Sampler, summarise
 from workbench.engine.scheduler import Chunk
-from workbench.engine.transfer import upload
 from workbench.layers.rotary import Rotary
 from workbench.layers.step import Step, Tapped
+from workbench.layers.transfer import upload
 from workbench.models.model import Model
 from workbench_kernels import Ops, PagedBatch
 
@@ -38,10 +39,15 @@ class Runner:
         self.dtype = dtype
         self.device = device
         self.cache = KVCache(replace(model.spec, kv_heads=model.shard.kv_heads.size), dtype, device)
-        self.encoder_cache = EncoderCache(encoder_cache_bytes)
+        self.encoder = Encoder(model.visual, ops, dtype, device, encoder_cache_bytes)
+        self.tables = InputTables()
+        self.sampler = Sampler(ops, model.spec.vocab_size, device)
         self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
         self.graphs: DecodeGraphs | DecodeReplay | None = None  # on a card, and on a CPU
-        self.visuals_encoded = 0
+        # A step that is launched early may compute a token past a stop. On a CPU that would be time lost.
+        self.overlaps = device.type == "cuda"
+        self.device_seconds = 0.0  # spent waiting for a card, or on a CPU in the model and the sampler
+        self._sampled: Tensor | None = None  # the ids that the last step chose
 
     def check(self) -> None:
         """Raises an EngineError if no step can ever run again."""
@@ -56,29 +62,55 @@ class Runner:
             self.graphs.drop()
         self.cache.clear()
 
-    def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
-        """Compute the chunks, and return the next token of each job that wants one."""
-        inputs = StepInputs.of(chunks)
+    def execute(self, chunks: Sequence[Chunk[Job]]) -> InFlight:
+        """Launch the chunks, and the sampling that follows. Only taps and scores wait for the device."""
+        inputs = self.prepare(chunks)
+        began = perf_counter()
         hidden = self.forward(chunks, inputs)
-        for chunk, first in zip(chunks, inputs.query_starts):
-            self._read_given_tokens(chunk, hidden, first)
-        rows = {
-            c.sequence: end - 1 for c, end in zip(chunks, inputs.query_starts[1:]) if c.sequence.wants_token
-        }
-        if not rows:
-            return {}
+        jobs, rows, may_wait = [], [], self.overlaps
+        for chunk, end in zip(chunks, inputs.query_starts[1:]):
+            job, start, stop, _ = chunk
+            if job.tapper is not None or job.request.score_from is not None:
+                self._read_given_tokens(chunk, hidden, end - (stop - start))
+                # A user's edit must not see a token that follows a stop.
+                may_wait = may_wait and _is_plain_decode(chunk) and not job.is_tapped(stop)
+            if job.wants_token(stop):
+                jobs.append(job)
+                rows.append(end - 1)
         if len(rows) < len(hidden):
-            hidden = hidden.index_select(0, upload(list(rows.values()), np.int64, self.device))
-        summaries = self.choose(hidden, list(rows)).tolist()
-        return {job: read_summary(row, job.request.params.logprobs or 0) for job, row in zip(rows, summaries)}
+            hidden = hidden.index_select(0, upload(rows, np.int64, self.device))
+        summaries = self.choose(hidden, jobs) if jobs else None
+        if self.device.type == "cpu":
+            self.device_seconds += perf_counter() - began
+        for row, job in enumerate(jobs):
+            job.expect(row)
+        return InFlight(chunks, jobs, summaries, self.encoder.take_timings(), may_wait, self.device)
+
+    def read(self, step: InFlight) -> dict[Job, Scored]:
+        """Wait for a step, and return the next token of each job that wanted one."""
+        began = perf_counter()
+        step.wait()
+        self.device_seconds += perf_counter() - began
+        self.check()  # on a card, a collective that was aborted raises nothing and leaves wrong values
+        return step.tokens()
+
+    def prepare(self, chunks: Sequence[Chunk[Job]]) -> StepInputs:
+        for job, _, _, admitted in chunks:
+            if admitted:
+                self.sampler.admit(job.slot, job)
+        return self.tables.lay_out(chunks)
 
     def forward(self, chunks: Sequence[Chunk[Job]], inputs: StepInputs) -> Tensor:
         """The normed last hidden states, [tokens, width]."""
-        serves = self.graphs is not None and self.graphs.serves(len(chunks))
-        graphs = self.graphs if serves and all(map(_is_plain_decode, chunks)) else None
+        graphs = self.graphs if all(map(_is_plain_decode, chunks)) else None
+        if graphs is not None and not graphs.serves(len(chunks)):
+            graphs = None
+        sampled = self._sampled if inputs.has_unread_ids else None
         if isinstance(graphs, DecodeGraphs):
-            return graphs.run(self._decode, inputs)
+            return graphs.run(self._decode, inputs, sampled)
         tokens, batch = inputs.to(self.device)
+        if sampled is not None:
+            fill_unread_ids(tokens, sampled)
         embeddings = self._embed(tokens)
         if graphs is not None:
             return graphs.run(self.model.model, embeddings, self._step(tokens, batch))
@@ -99,8 +131,8 @@ class Runner:
             if job.tapper is not None and "logits" in job.tapper.sites:
                 own = slice(row, row + 1)
                 logits[own] = job.tapper.apply("logits", 0, logits[own], np.array([len(job) - 1]))
-        top = max(job.request.params.logprobs or 0 for job in jobs)
-        return summarise(logits, sample(logits, jobs), top)
+        self._sampled = self.sampler.sample(logits, np.array([job.slot for job in jobs]))
+        return summarise(logits, self._sampled, max([job.request.params.logprobs or 0 for job in jobs]))
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.model.model.embed_tokens(tokens[0]).to(self.dtype)
@@ -127,50 +159,32 @@ class Runner:
     ) -> Tensor | None:
         """Write picture features over their placeholders' embeddings, and return the DeepStack levels."""
         spec, deepstack = self.model.spec, None
-        for chunk, first in zip(chunks, query_starts):
-            job = chunk.sequence
-            for media, span in enumerate(job.request.prompt.spans):
-                if span.stop <= chunk.start or chunk.stop <= span.start:
-                    continue
-                low, high = np.searchsorted(span.indices, [chunk.start, chunk.stop]).tolist()
-                rows = upload(span.indices[low:high] + (first - chunk.start), np.int64, self.device)
-                levels = self._features(job, media)[low:high].unflatten(1, (-1, spec.width)).transpose(0, 1)
-                embeddings.index_copy_(0, rows, levels[0])
-                if spec.deepstack:
-                    if deepstack is None:
-                        deepstack = embeddings.new_zeros(spec.deepstack, *embeddings.shape)
-                    deepstack.index_copy_(1, rows, levels[1:])
-                if span.stop <= chunk.stop:
-                    del job.features[media]
+        places = [
+            (chunk, first, media, span)
+            for chunk, first in zip(chunks, query_starts)
+            for media, span in enumerate(chunk.sequence.request.prompt.spans)
+            if chunk.start < span.stop and span.start < chunk.stop
+        ]
+        self.encoder.provide([(chunk.sequence, media) for chunk, _, media, _ in places])
+        for (job, start, stop, _), first, media, span in places:
+            low, high = np.searchsorted(span.indices, [start, stop]).tolist()
+            rows = upload(span.indices[low:high] + (first - start), np.int64, self.device)
+            levels = job.features[media][low:high].unflatten(1, (-1, spec.width)).transpose(0, 1)
+            embeddings.index_copy_(0, rows, levels[0])
+            if spec.deepstack:
+                if deepstack is None:
+                    deepstack = embeddings.new_zeros(spec.deepstack, *embeddings.shape)
+                deepstack.index_copy_(1, rows, levels[1:])
+            if span.stop <= stop:
+                del job.features[media]
         return deepstack
-
-    def _features(self, job: Job, media: int) -> Tensor:
-        if media in job.features:
-            return job.features[media]
-        visual = job.request.prompt.spans[media].visual
-        # A tapped tower has to run, and what it makes may be edited, so it bypasses the cache both ways.
-        tapped = any(tap.in_vision and tap.media == media for tap in job.request.taps)
-        features = None if tapped else self.encoder_cache.get(visual.digest)
-        if features is None:
-            began = perf_counter()
-            features = self.model.visual.encode(
-                visual, self.ops, self.dtype, job.tapper if tapped else None, media
-            )
-            if self.device.type == "cuda" and torch.cuda.is_initialized():
-                torch.cuda.current_stream().synchronize()  # or the time would be booked as prefill
-            job.encode_seconds += perf_counter() - began
-            self.visuals_encoded += 1
-            if not tapped:
-                self.encoder_cache.put(visual.digest, features)
-        job.features[media] = features
-        return features
 
     def _read_given_tokens(self, chunk: Chunk[Job], hidden: Tensor, first: int) -> None:
         """Make the logits that scores and captures want. The row that is sampled from is `choose`'s."""
         job, request = chunk.sequence, chunk.sequence.request
         if request.score_from is None and (job.tapper is None or "logits" not in job.tapper.sites):
             return
-        indices = np.arange(chunk.start, chunk.stop - job.wants_token)
+        indices = np.arange(chunk.start, chunk.stop - job.wants_token(chunk.stop))
         predicts = (indices + 1 >= (request.score_from or job.num_given)) & (indices + 1 < job.num_given)
         wanted = predicts.copy()
         if job.tapper is not None:
@@ -185,11 +199,13 @@ class Runner:
             if following := (indices[rows][predicts[rows]] + 1).tolist():
                 given = upload([job.token_ids[index] for index in following], np.int64, self.device)
                 scored = logits[upload(np.flatnonzero(predicts[rows]), np.int64, self.device)]
-                for index, row in zip(following, summarise(scored, given, top).tolist()):
-                    job.scores[index] = read_summary(row, top)
+                scores = read_summaries(summarise(scored, given, top).cpu(), [top] * len(following))
+                job.scores.update(zip(following, scores))
 
 
 def _is_plain_decode(chunk: Chunk[Job]) -> bool:
-    """One token, past the prompt and so past every picture, with no taps."""
-    job = chunk.sequence
-    return chunk.stop - chunk.start == 1 and chunk.start >= len(job.request.prompt) and job.tapper is None
+    """One token, past the prompt and so past every picture, that no tap covers."""
+    job, start, stop, _ = chunk
+    if stop - start > 1 or start < len(job.request.prompt.token_ids):
+        return False
+    return job.tapper is None or not job.is_tapped(start)

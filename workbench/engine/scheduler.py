@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 from collections import deque
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from workbench.engine.blocks import BlockPool
 from workbench.engine.sequence import Sequence
@@ -12,11 +12,11 @@ from workbench.engine.sequence import Sequence
 S = TypeVar("S", bound=Sequence)
 
 
-@dataclass(frozen=True)
-class Chunk(Generic[S]):
+class Chunk(NamedTuple, Generic[S]):
     sequence: S
     start: int
     stop: int
+    admitted: bool  # the sequence has just been given its slot and pages
 
 
 class Scheduler(Generic[S]):
@@ -37,6 +37,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self._free_slots: list[int] = []  # a heap, so that the slots in use stay low
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
@@ -49,22 +50,23 @@ class Scheduler(Generic[S]):
         self._release(sequence)
 
     def schedule(self) -> list[Chunk[S]]:
-        """The next step, which the caller must either run or answer with `restart`."""
+        """The next step, which the caller must either run or answer with `restart`.
+
+        It leaves out a sequence that has nothing to compute, as it waits for its last token to be read.
+        """
         chunks: list[Chunk[S]] = []
         budget, preemptions = self.max_tokens, self.preemptions
-        while budget and len(chunks) < len(self.running):
-            sequence = self.running[len(chunks)]
-            fresh = self.pool.acquire([], self._pages_for(sequence) - len(sequence.pages))
-            if fresh is None:
-                self.preemptions += 1
-                self._requeue_newest()
+        for sequence in self.running:  # preemption shortens the list from its end
+            length = len(sequence.token_ids)
+            if not budget or sequence.num_computed == length:
                 continue
-            sequence.pages += fresh
-            chunks.append(self._advance(sequence, budget))
-            budget -= chunks[-1].stop - chunks[-1].start
+            if length > len(sequence.pages) * self.page_size and not self._add_page(sequence):
+                break
+            chunks.append(chunk := self._advance(sequence, budget, False))
+            budget -= chunk.stop - chunk.start
         while budget and self.preemptions == preemptions and self._admit():
-            chunks.append(self._advance(self.running[-1], budget))
-            budget -= chunks[-1].stop - chunks[-1].start
+            chunks.append(chunk := self._advance(self.running[-1], budget, True))
+            budget -= chunk.stop - chunk.start
         return chunks
 
     def restart(self, pool: BlockPool) -> None:
@@ -72,6 +74,15 @@ class Scheduler(Generic[S]):
         while self.running:
             self._requeue_newest()
         self.pool = pool
+
+    def _add_page(self, sequence: S) -> bool:
+        """Preempt newer sequences until there is a page. False means that this one had to go as well."""
+        while (fresh := self.pool.acquire([], 1)) is None:
+            self.preemptions += 1
+            if self._requeue_newest() is sequence:
+                return False
+        sequence.pages += fresh
+        return True
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_seqs:
@@ -82,35 +93,41 @@ class Scheduler(Generic[S]):
         # The last token is always computed, for its logits.
         usable = min(sequence.skippable, len(sequence) - 1) // self.page_size if self.caching else 0
         cached = self.pool.find(sequence.page_hash(page, self.page_size) for page in range(usable))
-        pages = self.pool.acquire(cached, self._pages_for(sequence) - len(cached))
+        pages = self.pool.acquire(cached, -(-len(sequence) // self.page_size) - len(cached))
         if pages is None:
             return False
         sequence.pages, sequence.num_published = pages, len(cached)
         sequence.num_computed = len(cached) * self.page_size
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
+        sequence.slot = heapq.heappop(self._free_slots) if self._free_slots else len(self.running)
         self.running.append(self.waiting.popleft())
         return True
 
-    def _advance(self, sequence: S, budget: int) -> Chunk[S]:
+    def _advance(self, sequence: S, budget: int, admitted: bool) -> Chunk[S]:
         start = sequence.num_computed
-        sequence.num_computed = stop = min(len(sequence), start + budget)
+        sequence.num_computed = stop = min(len(sequence.token_ids), start + budget)
+        if self.caching and stop // self.page_size > sequence.num_published:
+            self._publish(sequence, stop)
+        return Chunk(sequence, start, stop, admitted)
+
+    def _publish(self, sequence: S, stop: int) -> None:
         # Each layer writes all of a step's keys before it attends, so later sequences of this same step
         # can share these pages already. That is what prefills a sweep's picture only once.
-        full = min(stop, sequence.shareable) // self.page_size if self.caching else 0
+        known = stop - (sequence.token_ids[stop - 1] < 0)
+        full = min(known, sequence.shareable) // self.page_size
         for page in range(sequence.num_published, full):
             self.pool.publish(sequence.pages[page], sequence.page_hash(page, self.page_size))
         sequence.num_published = full
-        return Chunk(sequence, start, stop)
 
-    def _pages_for(self, sequence: S) -> int:
-        return -(-len(sequence) // self.page_size)
-
-    def _requeue_newest(self) -> None:
+    def _requeue_newest(self) -> S:
         sequence = self.running.pop()
         self._release(sequence)
         self.waiting.appendleft(sequence)
+        return sequence
 
     def _release(self, sequence: S) -> None:
+        if sequence.slot >= 0:
+            heapq.heappush(self._free_slots, sequence.slot)
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.num_computed = [], 0
+        sequence.pages, sequence.num_computed, sequence.slot = [], 0, -1

@@ -12,6 +12,10 @@ from workbench.taps import Capture, Tap
 
 
 class Sequence:
+    """A token that has been sampled, but not yet read from the device, stands in `token_ids` as `~row`:
+    a negative number that gives its row among the ids that the last step sampled.
+    """
+
     def __init__(self, request: Request) -> None:
         self.request = request
         self.token_ids = [*request.prompt.token_ids, *request.forced][: request.read_until]
@@ -19,6 +23,7 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are in `pages`
         self.num_cached: int | None = None  # how many the prefix cache supplied at first admission
         self.pages: list[int] = []
+        self.slot = -1  # while it runs: its row in the tables that last from step to step
         self.num_published = 0  # pages offered to the prefix cache
         self.suspect = False  # was part of a failed step, and must now run alone
         self._hashes: list[bytes] = []

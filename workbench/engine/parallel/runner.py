@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from workbench.engine.in_flight import InFlight
 from workbench.engine.inputs import StepInputs
 from workbench.engine.job import Job
 from workbench.engine.parallel.group import Group
 from workbench.engine.parallel.step import RankStep, TapPlan
 from workbench.engine.parallel.workers import Workers
-from workbench.engine.request import Scored
 from workbench.engine.runner import Runner
 from workbench.engine.scheduler import Chunk
 from workbench.layers.step import Step
@@ -45,17 +45,14 @@ class LeadRunner(Runner):
     ) -> None:
         super().__init__(model, ops, dtype, device, encoder_cache_bytes)
         self._workers = workers
+        self.overlaps = False  # no collective is begun before the last step's are known to have ended
 
     def check(self) -> None:
         self._workers.check()
 
-    def execute(self, chunks: Sequence[Chunk[Job]]) -> dict[Job, Scored]:
+    def execute(self, chunks: Sequence[Chunk[Job]]) -> InFlight:
         self.check()
-        try:
-            return super().execute(chunks)
-        finally:
-            # On a card, a collective that was aborted raises nothing and leaves wrong values.
-            self.check()
+        return super().execute(chunks)
 
     def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
         plan = TapPlan.of(step.tapped, self.model.spec.layers)

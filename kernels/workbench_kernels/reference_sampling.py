@@ -15,7 +15,16 @@ def penalise(logits: Tensor, history: Tensor, rows: Tensor, penalties: Tensor) -
     was given. rows: int64 [rows], into `history`. penalties: contiguous float32 [rows, 3], in that order.
     """
     seen = history.index_select(0, rows)
-    repetition, frequency, presence = penalties.T.unsqueeze(2)
+    if not logits.is_cpu:
+        return _penalised(logits, seen, *penalties.T.unsqueeze(2))
+    # Few tokens have been seen, and a CPU can find them without waiting.
+    at = seen.nonzero(as_tuple=True)
+    return logits.index_put(at, _penalised(logits[at], seen[at], *penalties[at[0]].T))
+
+
+def _penalised(
+    logits: Tensor, seen: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor
+) -> Tensor:
     logits = torch.where(seen > 0, torch.where(logits > 0, logits / repetition, logits * repetition), logits)
     return torch.where(seen > 1, logits - (seen // 2 * frequency + presence), logits)
 
@@ -33,8 +42,8 @@ def draw(logits: Tensor, draws: Draws, seeds: Tensor) -> Tensor:
 
 
 def race(logits: Tensor, draws: Draws, noise: Tensor) -> Tensor:
-    """An exponential race. Unlike a walk along the cumulative sum, it is steady under rounding noise."""
-    times = noise.clamp(min=1e-30).log_().neg_()
+    """An exponential race, which is steadier under rounding than a walk along a sum. It uses up `noise`."""
+    times = noise.clamp_(min=1e-30).log_().neg_()
     drawn = kept_probabilities(logits, draws).div_(times).argmax(-1)
     if draws.host_settings[:, 0].all():
         return drawn
@@ -74,7 +83,7 @@ def _least_kept(probs: Tensor, top_k: Tensor, top_p: Tensor, width: int) -> Tens
 
 def twister_noise(seeds: Tensor, vocabulary: int) -> Tensor:
     """float32 [rows, vocabulary] in [0, 1), from torch's CPU generator, which is a Mersenne Twister."""
-    noise, generator = torch.empty(len(seeds), vocabulary, dtype=torch.float32), torch.Generator()
+    noise, generator = seeds.new_empty(len(seeds), vocabulary, dtype=torch.float32), torch.Generator()
     for row, seed in zip(noise, seeds.tolist()):
         row.uniform_(generator=generator.manual_seed(seed))
     return noise

@@ -30,8 +30,8 @@ def select_ops(
     """The ops for activations of `dtype` on `device`.
 
     "auto" takes the fastest kernels, "reference" plain torch, and "triton" insists on Triton, which on
-    a CPU means its interpreter. On a real card, each fused op is first compared with the reference at the
-    given head counts, and replaced by it, with a warning, if they differ.
+    a CPU means its interpreter. Outside the interpreter, each fused op is first compared with the reference
+    at the given head counts, and replaced by it, with a warning, if they differ. A CPU remembers a pass.
     """
     if kernels not in KERNEL_SETS:
         raise ValueError(f"kernels={kernels!r} is not known: use one of {', '.join(KERNEL_SETS)}")
@@ -47,21 +47,33 @@ def select_ops(
         except ValueError as error:
             warnings.warn(f"Using plain torch, which is slower. {error}", RuntimeWarning, stacklevel=2)
             served = _plain(f"plain torch: {error}")
-    if device.type != "cuda":
-        return _assemble(served)
+    sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    if device.type == "cuda":
+        served |= _plain("cuBLAS, through torch", ["linear"]) | flash.offer(device, dtype)
+        if self_check and torch.cuda.is_available():
+            served |= _replacements(served, device, dtype, sizes)
+    elif self_check and any(choice.backend == "cpu" for _, choice in served.values()):
+        from workbench_kernels.cpu.passed import PassedCheck
 
-    served |= _plain("cuBLAS, through torch", ["linear"]) | flash.offer(device, dtype)
-    if self_check and torch.cuda.is_available():
-        fused = [name for name, (_, choice) in served.items() if choice.backend != "reference"]
-        checks = check_ops(
-            _assemble(served), device, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, names=fused
-        )
-        for name, check in checks.items():
-            if not check.ok:
-                problem = f"the {served[name][1].backend} kernel for {name} failed its self-check ({check})"
-                warnings.warn(f"Using plain torch, which is slower: {problem}", RuntimeWarning, stacklevel=2)
-                served |= _plain(f"plain torch: {problem}", [name])
+        passed = PassedCheck(str(dtype), sizes)
+        if not passed.is_recorded():
+            replacements = _replacements(served, device, dtype, sizes)
+            served |= replacements
+            if not replacements:
+                passed.record()
     return _assemble(served)
+
+
+def _replacements(served: Offer, device: torch.device, dtype: torch.dtype, sizes: dict[str, int]) -> Offer:
+    """The reference, with a warning, for each fused op that fails its self-check."""
+    fused = [name for name, (_, choice) in served.items() if choice.backend != "reference"]
+    replacements: Offer = {}
+    for name, check in check_ops(_assemble(served), device, dtype, names=fused, **sizes).items():
+        if not check.ok:
+            problem = f"the {served[name][1].backend} kernel for {name} failed its self-check ({check})"
+            warnings.warn(f"Using plain torch, which is slower: {problem}", RuntimeWarning, stacklevel=3)
+            replacements |= _plain(f"plain torch: {problem}", [name])
+    return replacements
 
 
 def _offer(backend: str, device: torch.device, dtype: torch.dtype) -> Offer:

@@ -102,8 +102,8 @@ class Samples:
 
     def penalise(self, vocabulary: int) -> Arguments:
         history = torch.randint(6, (4, vocabulary), generator=self._generator, device="cpu")
-        penalties = torch.tensor([[1.3, 0, 0], [1, 0, 0], [0.8, 0.5, -0.25]], dtype=torch.float32)
-        rest = history.int(), torch.tensor([3, 0, 1]), penalties
+        penalties = history.new_tensor([[1.3, 0, 0], [1, 0, 0], [0.8, 0.5, -0.25]], dtype=torch.float32)
+        rest = history.int(), history.new_tensor([3, 0, 1]), penalties
         return self._logits(3, vocabulary), *(tensor.to(self.device) for tensor in rest)
 
     def draw(self, vocabulary: int, repeats: int = 1) -> Arguments:
@@ -147,6 +147,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
             (normal(5, 272), normal(136, 272).to(stored), None),
         ],
         "linear_int4": lambda: [
+            (*samples.linear_int4(1, 144, 384, 128), torch.float32),
             samples.linear_int4(3, 144, 1152, 128),
             samples.linear_int4(70, 144, 384, 128, bias=False),
         ],

@@ -2,14 +2,18 @@
 
 import sys
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from workbench_kernels import Choice, reference, select_ops, selection
+from workbench_kernels import Choice, cpu, reference, select_ops, selection, selfcheck
 from workbench_kernels.contract import OP_NAMES
+from workbench_kernels.cpu import target
+from workbench_kernels.cpu.tape import Tape
 from workbench_kernels.selfcheck import check_ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -59,7 +63,7 @@ def test_triton_on_a_cpu_needs_the_interpreter():
 def test_a_cpu_takes_what_the_cpu_kernels_offer(monkeypatch):
     offered = {"linear": (print, Choice("cpu", "because"))}
     monkeypatch.setitem(sys.modules, "workbench_kernels.cpu", SimpleNamespace(offer=lambda *_: offered))
-    ops = select_ops(CPU, torch.float32)
+    ops = select_ops(CPU, torch.float32, self_check=False)
     assert ops.linear is print and served_by(ops, "reference") == set(OP_NAMES) - {"linear"}
 
 
@@ -91,6 +95,58 @@ def test_a_card_swaps_out_only_the_op_that_fails(monkeypatch):
     assert ops.rotary is reference.rotary and "self-check" in ops.choices["rotary"].reason
     assert served_by(ops, "triton") == {"quick_gelu"}
     assert served_by(select_ops(CUDA, torch.float32, self_check=False), "triton") == set(offered)
+
+
+@pytest.fixture
+def checks(monkeypatch, tmp_path):
+    """The self-checks that are run, on a machine that has recorded none."""
+    monkeypatch.setattr(target, "cache_folder", lambda: tmp_path / "cache")
+    (tmp_path / "cache").mkdir()
+    monkeypatch.setattr(selection, "check_ops", Mock(wraps=check_ops))
+    return selection.check_ops
+
+
+def select_small(dtype=torch.float32, head_dim=32):
+    return select_ops(CPU, dtype, heads=2, kv_heads=1, head_dim=head_dim)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_cpu_is_checked_once_for_each_build_dtype_and_head_size(checks, monkeypatch, tmp_path):
+    assert served_by(select_small(), "cpu") == set(OP_NAMES) - {"attention_rows"}
+    [record] = (tmp_path / "cache").iterdir()
+    record.write_bytes(b"\xff damaged")
+    assert select_small() == select_small() and checks.call_count == 1
+    select_small(head_dim=16)
+    select_small(torch.bfloat16)
+    monkeypatch.setattr(target, "BUILD", "another processor")
+    select_small(torch.bfloat16)
+    assert checks.call_count == 4
+
+
+def test_a_cpu_swaps_out_the_op_that_fails_at_every_start(checks, monkeypatch):
+    offered = cpu.offer(CPU, torch.float32) | {"draw": (lambda x, *_: x.argmax(-1), Choice("cpu", "wrong"))}
+    monkeypatch.setattr(cpu, "offer", lambda *_: offered)
+    for _ in range(2):
+        with pytest.warns(RuntimeWarning, match="cpu kernel for draw failed its self-check"):
+            ops = select_small()
+        assert ops.draw is reference.draw and served_by(ops, "reference") == {"draw", "attention_rows"}
+
+
+@pytest.mark.parametrize("folder", [Mock(side_effect=RuntimeError("nowhere")), lambda: Path(__file__)])
+def test_a_cache_that_cannot_be_written_does_not_stop_a_load(checks, monkeypatch, folder):
+    monkeypatch.setattr(target, "cache_folder", folder)
+    with pytest.warns(UserWarning, match="NUMBA_CACHE_DIR"):
+        assert select_small(torch.bfloat16).choices["linear"].backend == "cpu"
+    assert checks.call_count == 1
+
+
+@pytest.mark.parametrize("name", OP_NAMES)
+def test_a_step_with_an_op_that_fell_back_is_not_replayed(name):
+    arguments = selfcheck._calls(name, selfcheck.Samples(CPU, torch.float32, 2, 1, 32))[0]
+    with torch.inference_mode():
+        tape = Tape(lambda: getattr(reference, name)(*arguments))
+    with pytest.raises(RuntimeError, match="cannot be replayed: torch computes"):
+        tape.replay()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -172,11 +172,11 @@ def _hash(text: bytes) -> int:
 
 def summarise(logits: Tensor, chosen: Tensor, top: int) -> Tensor:
     """All that the host needs, in one float32 [rows, 3 + 2 * top] tensor. Ids below 2**24 are exact in it."""
-    logprobs = logits.log_softmax(-1)
-    own = logprobs.gather(1, chosen[:, None])
-    rank = (logprobs > own).sum(-1, keepdim=True, dtype=torch.int32) + 1
-    columns = [chosen[:, None], own, rank, *(logprobs.topk(top) if top else ())]
-    return torch.cat([column.float() for column in columns], dim=1)
+    logprobs, ids = logits.log_softmax(-1), chosen.unsqueeze(1)
+    own = logprobs.gather(1, ids)
+    likeliest = logprobs.topk(top) if top else ()
+    rank = logprobs.gt_(own).sum(-1, keepdim=True).add_(1.0)
+    return torch.cat([ids, own, rank, *likeliest], dim=1)
 
 
 def read_summary(row: list[float], wanted: int) -> Scored:

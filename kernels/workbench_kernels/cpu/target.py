@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import llvmlite.binding
 import numba
 from numba.core.codegen import get_host_cpu_features
 
@@ -23,6 +24,17 @@ _HERE = Path(__file__).parent
 # The package above holds constants that are compiled in.
 _SOURCES = b"".join(path.read_bytes() for path in sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")]))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
+
+# All that decides which machine code runs.
+BUILD = (
+    platform.system(), platform.machine(), llvmlite.binding.get_host_cpu_name(), numba.config.CPU_NAME,
+    _FEATURES, platform.python_version(), numba.__version__, llvmlite.__version__, _DIGEST,
+)  # fmt: skip
+
+
+def cache_folder() -> Path:
+    """Where Numba keeps the compiled kernels. Raises RuntimeError if it can write nowhere."""
+    return Path(numba.njit(cache=True)(cache_folder).stats.cache_path)
 
 
 def compile_function(function: Callable[..., Any], signature: Any) -> Any:

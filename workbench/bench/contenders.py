@@ -1,55 +1,131 @@
-"""The engines that are compared. Each does the same work, greedily and with nothing cached."""
+"""Our engine's side of a comparison. `rivals.py` has the same methods for the others."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from time import perf_counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import partial
+from time import perf_counter, sleep
 from typing import Any
 
-import torch
 from PIL.Image import Image
 
 from workbench.bench import machine
+from workbench.bench.cases import (
+    ARRIVAL_GAP,
+    GREEDY,
+    QUESTION,
+    SPARE_TOKENS,
+    STEP_TOKENS,
+    UNTIMED_STEPS,
+    Figures,
+    staggered_figures,
+)
+from workbench.bench.isolation import DoesNotFitError
 from workbench.engine.kv_cache import bytes_per_token
+from workbench.engine.loop import Stats
+from workbench.engine.request import Completion, Request, Update
 from workbench.llm import LLM
-from workbench.params import SamplingParams
-
-
-def _messages(part: Mapping[str, Any], question: str) -> list[dict[str, Any]]:
-    return [{"role": "user", "content": [part, {"type": "text", "text": question}]}]
+from workbench.runtime.parsing import from_question, from_raw
+from workbench.runtime.query import Query
+from workbench.runtime.run import Run
+from workbench_kernels import PAGE_SIZE
 
 
 class Ours:
     def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
-        # One step prefills a whole batch, so that all of it decodes together from the start.
-        self.llm = LLM(model, **{"max_num_batched_tokens": 32768, **settings})
+        self.llm = LLM(model, **{"max_num_batched_tokens": STEP_TOKENS, **settings})
         self.runtime = self.llm._runtime
         tiled = "do_image_splitting" in self.runtime.family.media_settings["image"]
         self.media: dict[str, Any] = {"do_image_splitting": False} if tiled else {}
 
     def describe(self) -> dict[str, Any]:
-        return self.runtime.describe() | {"folder": str(self.runtime.family.checkpoint.folder)}
+        return self.runtime.describe() | {
+            "folder": str(self.runtime.family.checkpoint.folder),
+            "media": self.media,
+            "max_num_seqs": self.runtime.config.max_num_seqs,
+            "max_num_batched_tokens": self.runtime.config.max_num_batched_tokens,
+        }
 
-    def first_token(self, picture: Image, question: str, cold: bool = True) -> tuple[float, int]:
-        """Seconds, and the prompt's length."""
+    def prompt_tokens(self, picture: Image, question: str) -> int:
+        return self.llm.plan(picture, question, **self.media).prompt_tokens
+
+    def first_token(self, picture: Image, question: str, cold: bool = True) -> Figures:
         if cold:
             self.llm.reset_prefix_cache()
         began = perf_counter()
         result = self.llm.ask(picture, question, max_tokens=1, **self.media)
-        return perf_counter() - began, len(result.prompt_token_ids)
+        return {"seconds": perf_counter() - began, "prompt_tokens": len(result.prompt_token_ids)}
 
-    def decode(self, prompts: Sequence[Sequence[int]], steps: int) -> float:
-        """Seconds a step, after the first token."""
+    def decode(
+        self, prompts: Sequence[Sequence[int]], steps: int, sampling: Mapping[str, float] = GREEDY
+    ) -> Figures:
+        """Seconds to the first token, for a step of the whole batch, and of the host's time in a step."""
+        engine, tokens = self.runtime.engine, 1 + UNTIMED_STEPS + steps
+        self._check_room(len(prompts), len(prompts[0]) + tokens)
         self.llm.reset_prefix_cache()
-        params = SamplingParams(temperature=0, max_tokens=steps + 1, ignore_eos=True)
-        results = self.llm.generate([{"prompt_token_ids": ids} for ids in prompts], params, use_tqdm=False)
-        return results[-1].timings["decode"] / steps
+        marks: list[tuple[float, Stats]] = []
 
-    def limits(self) -> tuple[float, float]:
+        def mark(_: Update) -> None:
+            marks.append((perf_counter(), engine.stats()))
+
+        began = perf_counter()
+        *others, last = (from_raw({"prompt_token_ids": list(ids)}) for ids in prompts)
+        requests = [self._request(query, sampling, tokens + SPARE_TOKENS) for query in others]
+        futures = engine.submit([*requests, self._request(last, sampling, tokens, mark)])
+        try:
+            for future in wait(futures, return_when=FIRST_COMPLETED).done:
+                future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+        timed = marks[UNTIMED_STEPS:]
+        # The last mark is left out because a sequence may give up its place as its last step is launched.
+        if len(marks) < tokens or any(stats.running != len(prompts) for _, stats in timed[:-1]):
+            raise DoesNotFitError(f"The {len(prompts)} sequences did not all decode together.")
+        (start, before), (end, after) = timed[0], timed[-1]
+        host = (after.host_seconds - before.host_seconds) / max(1, after.steps - before.steps)
+        return {"first": marks[0][0] - began, "step": (end - start) / steps, "host": host}
+
+    def staggered(self, requests: Sequence[tuple[Image, str]], tokens: int) -> Figures:
+        """Each request is a picture and a system prompt."""
+        self.llm.reset_prefix_cache()
+        first_tokens: dict[int, float] = {}
+        futures: list[Future[Completion]] = []
+        read, began = 0, perf_counter()
+
+        def mark(index: int, _: Update) -> None:
+            first_tokens.setdefault(index, perf_counter() - began)
+
+        try:
+            for index, (picture, system) in enumerate(requests):
+                sleep(max(0, began + index * ARRIVAL_GAP - perf_counter()))
+                query = from_question(picture, QUESTION, system).with_settings(self.media)
+                request = self._request(query, GREEDY, tokens, partial(mark, index))
+                futures += self.runtime.engine.submit([request])
+                read += len(request.prompt)
+            written = sum(len(future.result().tokens) for future in futures)
+        finally:
+            for future in futures:
+                future.cancel()
+        in_order = [at for _, at in sorted(first_tokens.items())]
+        return staggered_figures(in_order, perf_counter() - began, written, read)
+
+    def attention_map(self, picture: Image, tokens: int) -> Figures:
+        """Seconds for an answer, and then for the default map of all of it."""
+        self.llm.reset_prefix_cache()
+        began = perf_counter()
+        result = self.llm.ask(picture, QUESTION, max_tokens=tokens, ignore_eos=True, **self.media)
+        answered = perf_counter()
+        result.attention()
+        return {"answer": answered - began, "map": perf_counter() - answered, "tokens": len(result.tokens)}
+
+    def limits(self) -> Figures:
         """The machine's bytes and operations a second."""
-        arguments = self.runtime.ops, self.runtime.device, self.runtime.precision.compute
+        probed = self.runtime.ops, self.runtime.device, self.runtime.precision.compute
         return self.runtime.engine.call(
-            lambda _: (machine.read_bandwidth(*arguments), machine.matmul_rate(*arguments))
+            lambda _: {"bandwidth": machine.read_bandwidth(*probed), "matmul": machine.matmul_rate(*probed)}
         )
 
     def costs(self, picture: Image, question: str) -> tuple[int, int, int]:
@@ -70,64 +146,21 @@ class Ours:
         operations = 2 * (patches * tower.depth * per_patch + tokens * spec.layers * per_token)
         return step_bytes, bytes_per_token(spec, self.runtime.precision.compute), operations
 
+    def _request(
+        self,
+        query: Query,
+        sampling: Mapping[str, Any],
+        tokens: int,
+        on_update: Callable[[Update], None] | None = None,
+    ) -> Request:
+        params = replace(query.params, **sampling, max_tokens=tokens, ignore_eos=True)
+        [request] = Run.prepare(self.runtime, replace(query, params=params)).requests(on_update)
+        return request
 
-class Transformers:
-    def __init__(self, folder: str, device: str, dtype: str) -> None:
-        import transformers
-
-        self.processor = transformers.AutoProcessor.from_pretrained(folder)
-        self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype).to(device)
-        self.model.generation_config = transformers.GenerationConfig(pad_token_id=0, do_sample=False)
-        tiled = hasattr(self.processor.image_processor, "do_image_splitting")
-        self.media = {"do_image_splitting": False} if tiled else {}
-
-    def first_token(self, picture: Image, question: str) -> tuple[float, int]:
-        began = perf_counter()
-        text = self.processor.apply_chat_template(
-            _messages({"type": "image"}, question), add_generation_prompt=True
-        )
-        batch = self.processor(text=[text], images=[picture], return_tensors="pt", **self.media)
-        self.model.generate(**batch.to(self.model.device), max_new_tokens=1).cpu()
-        return perf_counter() - began, batch["input_ids"].shape[1]
-
-    def decode(self, prompts: Sequence[Sequence[int]], steps: int) -> float:
-        times = []
-
-        def clock(tokens: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
-            tokens[0, -1].item()  # waits for the card, as generate does anyway to see whether to stop
-            times.append(perf_counter())
-            return tokens.new_zeros(len(tokens), dtype=torch.bool)
-
-        ids = torch.tensor(prompts, device=self.model.device)
-        mask = torch.ones_like(ids)
-        self.model.generate(
-            input_ids=ids, attention_mask=mask, max_new_tokens=steps + 1, stopping_criteria=[clock]
-        )
-        return (times[steps] - times[0]) / steps
-
-
-class VLLM:
-    def __init__(self, folder: str, device: str, dtype: str) -> None:
-        import vllm
-
-        # It shares the card with the others, and would otherwise take nine tenths of it.
-        caches = {"enable_prefix_caching": False, "mm_processor_cache_gb": 0}
-        self.llm = vllm.LLM(folder, dtype=dtype, max_model_len=4096, gpu_memory_utilization=0.4, **caches)
-        self.params = vllm.SamplingParams
-
-    def first_token(self, picture: Image, question: str) -> tuple[float, int]:
-        messages = _messages({"type": "image_pil", "image_pil": picture}, question)
-        began = perf_counter()
-        [result] = self.llm.chat(messages, self.params(temperature=0, max_tokens=1), use_tqdm=False)
-        return perf_counter() - began, len(result.prompt_token_ids)
-
-    def decode(self, prompts: Sequence[Sequence[int]], steps: int) -> float:
-        """It reports no time per step, so take the difference between a long answer and a short one."""
-
-        def seconds(tokens: int) -> float:
-            params = self.params(temperature=0, max_tokens=tokens, ignore_eos=True)
-            began = perf_counter()
-            self.llm.generate([{"prompt_token_ids": list(ids)} for ids in prompts], params, use_tqdm=False)
-            return perf_counter() - began
-
-        return (seconds(steps + 1) - seconds(1)) / steps
+    def _check_room(self, batch: int, length: int) -> None:
+        if batch > (most := self.runtime.config.max_num_seqs):
+            raise DoesNotFitError(f"max_num_seqs is {most}.")
+        if length > (context := self.runtime.capacity.context):
+            raise DoesNotFitError(f"A sequence has {length:,} tokens, but max_model_len is {context:,}.")
+        if batch * -(-length // PAGE_SIZE) > (pages := self.runtime.engine.stats().pages_limit):
+            raise DoesNotFitError(f"The KV cache has room for only {pages * PAGE_SIZE:,} tokens.")

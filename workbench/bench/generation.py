@@ -2,144 +2,152 @@
 
 from __future__ import annotations
 
-import random
-import sys
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from dataclasses import dataclass
 from importlib.util import find_spec
-from statistics import median
 from typing import Any
 
 from PIL import Image
 
 from workbench import samples
-from workbench.bench.contenders import VLLM, Ours, Transformers
-from workbench.bench.isolation import Isolated
+from workbench.bench import report
+from workbench.bench.cases import (
+    BATCHES,
+    CASES,
+    CPU_BATCHES,
+    CPU_CASES,
+    QUESTION,
+    UNTIMED_STEPS,
+    Work,
+    Workload,
+)
+from workbench.bench.contenders import Ours
+from workbench.bench.rivals import VLLM, Transformers
+from workbench.bench.rounds import Side, check_same_prompts, closing_all, take_turns
 from workbench.bench.table import Table
 from workbench.checks import check_names
-from workbench.errors import EngineError, InputError
+from workbench.errors import InputError
 from workbench.media import load_image
 
 RIVALS = ("transformers-float32", "transformers-bfloat16", "transformers-float16", "vllm")
-_QUESTION, _SECOND_QUESTION = "Describe this picture.", "What color is the suit?"
-_BATCHES = (1, 8)
-_PEAK = "Peak memory, loading included (GiB)"
 
 
-def random_prompts(count: int, length: int) -> list[list[int]]:
-    """Ids that are plain text in every vocabulary here, and share no prefix."""
-    rng = random.Random(length)
-    return [rng.choices(range(20, 250), k=length) for _ in range(count)]
+@dataclass(frozen=True)
+class Options:
+    """What the user asked for. None leaves the choice to the device."""
+
+    cases: Sequence[str] | None
+    batches: Sequence[int] | None
+    rounds: int
+    steps: int
+    quick: bool
+
+    def settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The engine's, with room for the largest batch and for all the staggered requests."""
+        return {"max_num_seqs": max(64, *(self.batches or BATCHES)), **given}
+
+    def workload(self, card: bool, picture_tokens: int, context: int) -> Workload:
+        everything = card or self.quick
+        cases = self.cases or (CASES if everything else CPU_CASES)
+        batches = sorted(set(self.batches or (BATCHES if everything else CPU_BATCHES)))
+        text, long, requests, answer = (32, 4000, 16, 32) if self.quick else (picture_tokens, 8000, 64, 64)
+        long = max(1, min(long, context - self.steps - UNTIMED_STEPS - 1))
+        return Workload(CASES if "all" in cases else cases, batches, self.steps, text, long, requests, answer)
+
+
+def check_rivals(against: Sequence[str]) -> None:
+    check_names("engine to compare with", against, RIVALS)
+    if "vllm" in against and not find_spec("vllm"):
+        raise InputError("vLLM is not installed: install it, or leave it out of --against.")
 
 
 def compare(
-    model: str, settings: Mapping[str, Any], against: Sequence[str] | None, rounds: int, steps: int
+    model: str, settings: Mapping[str, Any], against: Sequence[str] | None, options: Options
 ) -> Table:
     """The first of `against` is the base of the ratios."""
-    check_names("engine to compare with", against or (), RIVALS)
-    if "vllm" in (against or ()) and not find_spec("vllm"):
-        raise InputError("vLLM is not installed: install it, or leave it out of --against.")
-    photo = _photo()
-    with ExitStack() as stack:
-        ours = stack.enter_context(Isolated("workbench", Ours, model, settings))
-        facts, sides = ours.call("describe"), {"workbench": ours}
-        for name in _default_rivals(facts) if against is None else against:
-            build, dtype = (
-                (VLLM, facts["dtype"]) if name == "vllm" else (Transformers, name.partition("-")[2])
-            )
-            sides[name] = stack.enter_context(Isolated(name, build, facts["folder"], facts["device"], dtype))
-        times, length = _take_turns(sides, photo, rounds, steps)
-        peaks = {name: side.peak_bytes() / 2**30 for name, side in sides.items()}
-        step_bytes, kv_bytes, operations = ours.call("costs", photo, _QUESTION)
-        bandwidth, matmul_rate = ours.call("limits")
+    ours = Side("workbench", True, Ours, model, options.settings(settings))
+    with closing_all([ours]):
+        facts, workload, picture_tokens = _prepare(ours, options)
+        costs = ours.process().call("costs", _photo(), QUESTION)
+        names = default_rivals(facts, options.quick) if against is None else dict.fromkeys(against)
+        longest = max(workload.long_tokens, picture_tokens + workload.answer_tokens) + workload.steps
+        sides = [ours] + [
+            Side(name, False, VLLM, facts, longest)
+            if name == "vllm"
+            else Side(name, False, Transformers, facts, name.partition("-")[2])
+            for name in names
+        ]
+        limits = _measure(sides, workload, options.rounds, _on_card(facts))
 
     title = "{model} on {device}, {weights} weights, computing in {dtype}".format(**facts)
-    table = Table(title, ["Work", *sides, "Ratio", "Share of the machine"])
-
-    def add(work: str, costs: Mapping[str, float], share: str = "", per: float | None = None) -> None:
-        table.rows.append([*_row(work, costs, per), share])
-
-    for batch in _BATCHES:
-        step = times[f"decode {batch}"]
-        read = (step_bytes + batch * length * kv_bytes) / step["workbench"]
-        add(f"Decode, batch {batch} (tok/s)", step, f"{read / bandwidth:.0%} of bandwidth", per=batch)
-    rate = operations / times["first"]["workbench"]
-    add("First token (s)", times["first"], f"{rate / matmul_rate:.0%} of matmul rate")
-    add("Second question, first token (s)", times["first"] | times["second"])
-    add(_PEAK, peaks | ({"vllm": float("nan")} if "vllm" in peaks else {}))
-    table.notes.append(
-        f"{_method(rounds, length, steps)} Only the second question, and only in workbench, uses a cache. "
-        f"The machine read {bandwidth / 1e9:,.0f} GB/s and multiplied at {matmul_rate / 1e9:,.0f} GFLOP/s."
-    )
+    table = Table(title, ["Work", *(side.name for side in sides), "Ratio", "Share of the machine"])
+    shares = report.shares(ours, workload, costs, limits) if limits else {}
+    table.rows = [[*row, shares.get(str(row[0]), "")] for row in report.rows(sides, workload)]
+    table.notes = report.notes(sides, workload, options.rounds, picture_tokens)
+    if limits:
+        table.notes[0] += (
+            f" The machine read {limits['bandwidth'] / 1e9:,.0f} GB/s and multiplied at "
+            f"{limits['matmul'] / 1e9:,.0f} GFLOP/s."
+        )
+    if against is None and facts["quantization"]:
+        table.notes.append(
+            "transformers needs another package for 4-bit weights, so it runs only if --against names it."
+        )
     return table
 
 
-def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], rounds: int, steps: int) -> Table:
+def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], options: Options) -> Table:
     """Our engine on both sides: a 4-bit checkpoint, and one of the same shape in 16 bits."""
-    with (
-        Isolated("4 bits", Ours, packed, settings) as small,
-        Isolated("16 bits", Ours, plain, settings) as large,
-    ):
-        sides = {"workbench": small, "16 bits": large}
-        times, length = _take_turns(sides, _photo(), rounds, steps)
-        peaks = {name: side.peak_bytes() / 2**30 for name, side in sides.items()}
-        title = "{model} on {device}, computing in {dtype}".format(**small.call("describe"))
-    table = Table(title, ["Work", "4 bits", "16 bits", "Ratio"])
-    for batch in _BATCHES:
-        table.rows.append(_row(f"Decode, batch {batch} (tok/s)", times[f"decode {batch}"], per=batch))
-    table.rows += [_row("First token (s)", times["first"]), _row(_PEAK, peaks)]
-    table.notes.append(_method(rounds, length, steps))
-    return table
+    models = {"4 bits": packed, "16 bits": plain}
+    sides = [Side(name, True, Ours, model, options.settings(settings)) for name, model in models.items()]
+    with closing_all(sides):
+        facts, workload, picture_tokens = _prepare(sides[0], options)
+        _measure(sides, workload, options.rounds, _on_card(facts), limits=False)
+    return Table(
+        "{model} on {device}, computing in {dtype}".format(**facts),
+        ["Work", *models, "Ratio"],
+        [row for row in report.rows(sides, workload) if row[0] != report.SECOND_QUESTION],
+        report.notes(sides, workload, options.rounds, picture_tokens),
+    )
+
+
+def default_rivals(facts: Mapping[str, Any], quick: bool) -> list[str]:
+    """A quick run leaves out those that take minutes: bfloat16 on a CPU, and vLLM's compilation."""
+    if facts["device"] == "cpu":
+        dtypes = ["float32"] if quick else ["float32", "bfloat16"]
+    else:
+        dtypes = [facts["dtype"]]
+    names = [] if facts["quantization"] else [f"transformers-{dtype}" for dtype in dtypes]
+    return names + (["vllm"] if _on_card(facts) and not quick and find_spec("vllm") else [])
+
+
+def _prepare(ours: Side, options: Options) -> tuple[dict[str, Any], Workload, int]:
+    """Load our engine, and fit the work to its device. The number is a picture prompt's tokens."""
+    facts = ours.process().call("describe")
+    picture_tokens = ours.process().call("prompt_tokens", _photo(), QUESTION)
+    return facts, options.workload(_on_card(facts), picture_tokens, facts["max_model_len"]), picture_tokens
+
+
+def _measure(
+    sides: Sequence[Side], workload: Workload, rounds: int, card: bool, limits: bool = True
+) -> dict[str, float] | None:
+    """Returns the machine's limits, probed in the first side's process.
+
+    A CPU's speed drifts, so the sides take turns. On a card, each side has all the memory to itself.
+    """
+    probed = None
+    for group in [[side] for side in sides] if card else [list(sides)]:
+        with closing_all(group):
+            take_turns(group, workload, _photo(), rounds, card)
+            if limits and sides[0] in group:
+                probed = sides[0].run(Work("the machine's rates", "limits", ()))
+    check_same_prompts(sides)
+    return probed
+
+
+def _on_card(facts: Mapping[str, Any]) -> bool:
+    return facts["device"].startswith("cuda")
 
 
 def _photo() -> Image.Image:
     return load_image(samples.photo("astronaut")).resize((448, 448))
-
-
-def _row(work: str, costs: Mapping[str, float], per: float | None = None) -> list[str | float | None]:
-    """Each side's cost, or `per` over it, and the second side's cost over the first's."""
-    ours, *others = costs.values()
-    shown = [cost if per is None else per / cost for cost in costs.values()]
-    return [work, *shown, f"{others[0] / ours:.1f}x" if others else ""]
-
-
-def _method(rounds: int, length: int, steps: int) -> str:
-    return (
-        f"Medians of {rounds} rounds. A 448x448 picture in a prompt of {length} tokens; "
-        f"{steps} decode steps after text prompts of that length."
-    )
-
-
-def _default_rivals(facts: Mapping[str, Any]) -> list[str]:
-    if facts["device"] == "cpu":
-        return ["transformers-float32", "transformers-bfloat16"]
-    return [f"transformers-{facts['dtype']}", *(["vllm"] if find_spec("vllm") else [])]
-
-
-def _take_turns(
-    sides: Mapping[str, Isolated], photo: Image.Image, rounds: int, steps: int
-) -> tuple[dict[str, dict[str, float]], int]:
-    """Median seconds by work and side, and the prompt's length."""
-    for side in sides.values():  # compile kernels and record graphs
-        side.call("first_token", photo.resize((112, 112)), _QUESTION)
-        for batch in _BATCHES:
-            side.call("decode", random_prompts(batch, 4), 4)
-    seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for turn in range(rounds):
-        print(f"Round {turn + 1} of {rounds}", file=sys.stderr)
-        # New pixels each round, since vLLM keeps encoded pictures whatever its settings.
-        picture, lengths = photo.rotate(turn), {}
-        for name, side in sides.items():
-            elapsed, lengths[name] = side.call("first_token", picture, _QUESTION)
-            seconds["first"][name].append(elapsed)
-        if len(set(lengths.values())) > 1:
-            raise EngineError(f"The prompts differ in length ({lengths}), so the work would not be the same.")
-        elapsed, _ = sides["workbench"].call("first_token", picture, _SECOND_QUESTION, False)
-        seconds["second"]["workbench"].append(elapsed)
-        for batch in _BATCHES:
-            for name, side in sides.items():
-                prompts = random_prompts(batch, lengths[name])
-                seconds[f"decode {batch}"][name].append(side.call("decode", prompts, steps))
-    medians = {work: {name: median(values) for name, values in row.items()} for work, row in seconds.items()}
-    return medians, lengths["workbench"]

@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import multiprocessing
+import os
 import re
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
+
+import psutil
 
 from workbench.errors import EngineError
 
 _subject: Any = None  # in a child process
+
+
+class DoesNotFitError(EngineError):
+    """The work needs more room than the engine has."""
+
+
+class ProcessDiedError(DoesNotFitError):
+    pass
 
 
 class Isolated:
@@ -22,7 +34,11 @@ class Isolated:
     def __init__(self, name: str, build: Callable[..., Any], *arguments: Any) -> None:
         self._name = name
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._run(_build, build, *arguments)
+        try:
+            self._run(_build, build, *arguments)
+        except BaseException:
+            self._pool.shutdown()  # a half-loaded model would keep its memory
+            raise
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self._run(_call, method, *arguments)
@@ -31,28 +47,40 @@ class Isolated:
         """Of the card if the process used one, else of RAM. Loading is included."""
         return self._run(_peak_bytes)
 
+    def close(self) -> None:
+        with suppress(RuntimeError):  # the process has died, or was closed before
+            self._pool.submit(_close)
+        self._pool.shutdown()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        self.close()
 
     def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return self._pool.submit(function, *arguments).result()
         except BrokenProcessPool as error:
-            raise EngineError(
-                f"The process for {self._name} died, most likely out of memory: name fewer with --against."
+            raise ProcessDiedError(
+                f"The process for {self._name} died, most likely out of memory: free some, or run less."
             ) from error
 
 
 def _build(build: Callable[..., Any], *arguments: Any) -> None:
     global _subject
+    os.dup2(2, 1)  # vLLM logs to the standard output, where the table goes
     _subject = build(*arguments)
 
 
 def _call(method: str, *arguments: Any) -> Any:
     return getattr(_subject, method)(*arguments)
+
+
+def _close() -> None:
+    # This process waits for its own children before it ends, and vLLM's run until they are told to stop.
+    if hasattr(_subject, "close"):
+        _subject.close()
 
 
 def _peak_bytes() -> int:
@@ -63,6 +91,8 @@ def _peak_bytes() -> int:
     status = Path("/proc/self/status")
     if status.exists() and (found := re.search(r"VmHWM:\s*(\d+) kB", status.read_text())):
         return int(found[1]) * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -30,7 +30,7 @@ def _best(work: Callable[[], object], device: torch.device, repeats: int = 6) ->
     for _ in range(repeats):
         began = perf_counter()
         work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
         times.append(perf_counter() - began)
     return min(times)

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from workbench.bench.cases import random_prompts
 from workbench.bench.contenders import Ours
-from workbench.bench.generation import random_prompts
 from workbench.bench.isolation import Isolated
 from workbench.bench.table import Table
 
 
 class Scaled(Ours):
     def context(self, tokens: int, steps: int) -> float:
-        return self.decode(random_prompts(1, tokens), steps)
+        return self.decode(random_prompts(1, tokens), steps)["step"]
 
     def batch(self, sequences: int, steps: int) -> float:
-        return self.decode(random_prompts(sequences, 16), steps)
+        return self.decode(random_prompts(sequences, 16), steps)["step"]
 
     def frames(self, count: int, steps: int) -> float:
         frames = np.random.default_rng(0).integers(0, 256, (count, 224, 224, 3), dtype=np.uint8)

@@ -11,8 +11,10 @@ SHAPES = {
     "qwen2-vl-2b": (1536, 8960, 28, 12, 2, 151936, True),
     "qwen2-vl-7b": (3584, 18944, 28, 28, 4, 152064, False),
     "qwen2-vl-72b": (8192, 29568, 80, 64, 8, 152064, False),
+    "tiny": (256, 384, 2, 2, 1, 512, True),  # for trying the benchmark itself
 }
 TOWER = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
+_TINY_TOWER = {"depth": 1, "embed_dim": 64, "mlp_ratio": 2, "num_heads": 2}
 PACKED = "-awq"  # after the name of a shape, gives its decoder 4-bit weights
 _SHARD_BYTES = 2**30
 
@@ -35,7 +37,7 @@ def write_metadata(name: str, folder: Path) -> None:
     width, mlp_width, layers, heads, kv_heads, vocabulary, tied = SHAPES[name.removesuffix(PACKED)]
     config: dict[str, Any] = json.loads((toy / "config.json").read_bytes())
     config |= {"dtype": "bfloat16", "tie_word_embeddings": tied}
-    config["vision_config"] |= {**TOWER, "hidden_size": width}
+    config["vision_config"] |= {**(_TINY_TOWER if name.startswith("tiny") else TOWER), "hidden_size": width}
     config["text_config"] |= {
         "hidden_size": width,
         "intermediate_size": mlp_width,

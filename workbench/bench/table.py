@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+# What stands in a cell in place of its figure. A note under the table gives the reason.
+DOES_NOT_FIT, FAILED = "does not fit", "failed"
+
 
 @dataclass
 class Table:

@@ -12,8 +12,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from workbench.bench import shapes
-from workbench.bench.table import Table
+from workbench.bench import cases, shapes
+from workbench.bench.table import FAILED, Table
 from workbench.checks import check_int
 from workbench.cli import flags
 from workbench.errors import InputError
@@ -36,26 +36,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="ENGINE",
         help="transformers-float32, -bfloat16 or -float16, or vllm; the first is the base",
     )
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=[*cases.CASES, "all"],
+        metavar="CASE",
+        help=f"{', '.join(cases.CASES)} or all (default: all on a card, the first two on a CPU)",
+    )
+    parser.add_argument(
+        "--batches",
+        nargs="+",
+        type=int,
+        metavar="N",
+        help="for decode and sampling (default: 1 8 64 256 on a card, 1 8 on a CPU)",
+    )
+    parser.add_argument(
+        "--quick", action="store_true", help="every case and batch, in one round with shorter prompts"
+    )
     parser.add_argument("--rounds", type=int, help="turns in generation, int4 and preprocessing (default: 3)")
     parser.add_argument("--steps", type=int, default=16, help="decode steps to time (default: 16)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from workbench.doctor.environment import hardware
 
     if args.rounds is not None and args.suite not in ("generation", "int4", "preprocessing"):
         raise InputError(f"The {args.suite} suite runs once: leave out --rounds.")
-    args.rounds = 3 if args.rounds is None else check_int("--rounds", args.rounds, 1)
+    args.rounds = (1 if args.quick else 3) if args.rounds is None else check_int("--rounds", args.rounds, 1)
     check_int("--steps", args.steps, 1)
     if args.against is not None and args.suite != "generation":
         raise InputError(f"--against applies to the generation suite: leave it out for {args.suite}.")
+    for flag in "cases", "batches", "quick":
+        if getattr(args, flag) and args.suite not in ("generation", "int4"):
+            raise InputError(f"--{flag} applies to generation and int4: leave it out for {args.suite}.")
+    for batch in args.batches or ():
+        check_int("--batches", batch, 1)
+    if args.batches and args.cases and not {"decode", "sampling", "all"} & set(args.cases):
+        raise InputError("--batches applies to decode and sampling: add one to --cases, or leave it out.")
     with tempfile.TemporaryDirectory(prefix="workbench-bench-") as scratch:
         table = _measure(args, Path(scratch))
         table.title = table.title.replace(f"{scratch}/", "random ")
     table.notes.append(hardware())
     print(json.dumps(asdict(table), indent=2) if args.json else table)
+    return int(any(FAILED in row for row in table.rows))
 
 
 def _measure(args: argparse.Namespace, scratch: Path) -> Table:
@@ -70,6 +95,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
             )
         return sweeping.as_table(sweeping.time_sweep(model or LAPTOP_MODEL, settings, args.steps + 1))
     shape = args.shape or "qwen2-vl-2b"
+    options = generation.Options(args.cases, args.batches, args.rounds, args.steps, args.quick)
     if args.suite == "preprocessing":
         if model or settings:
             raise InputError("The preprocessing suite runs no model: leave out --model and the engine flags.")
@@ -80,13 +106,14 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
             raise InputError("The int4 suite makes its two checkpoints itself: give --shape, not --model.")
         plain = shape.removesuffix(shapes.PACKED)
         small, large = (str(shapes.write_checkpoint(n, scratch)) for n in (plain + shapes.PACKED, plain))
-        return generation.compare_packed(small, large, settings, args.rounds, args.steps)
+        return generation.compare_packed(small, large, settings, options)
+    generation.check_rivals(args.against or ())  # before gigabytes of weights are written
     model = model or str(shapes.write_checkpoint(shape, scratch))
     if args.suite == "scaling":
         return scaling.measure(model, settings, args.steps)
     if args.suite == "server":
         return _serving(model, settings, args.steps)
-    return generation.compare(model, settings, args.against, args.rounds, args.steps)
+    return generation.compare(model, settings, args.against, options)
 
 
 def _serving(model: str, settings: dict[str, Any], steps: int) -> Table:

@@ -1,0 +1,113 @@
+"""Run the work on each side, round by round, and keep going past what a side cannot do."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from statistics import median
+from typing import Any
+
+import torch
+from PIL.Image import Image
+
+from workbench.bench.cases import Figures, Work, Workload
+from workbench.bench.isolation import DoesNotFitError, Isolated, ProcessDiedError
+from workbench.bench.table import DOES_NOT_FIT, FAILED
+from workbench.errors import EngineError
+
+LOADING = "loading"
+# As torch's allocators, our engine and vLLM's check of its KV cache word it.
+_MEMORY_WORDS = ("out of memory", "can't allocate memory", "no available memory")
+
+
+class Side:
+    """One engine in a process of its own, and what it has measured."""
+
+    def __init__(self, name: str, ours: bool, build: Callable[..., Any], *arguments: Any) -> None:
+        self.name, self.ours = name, ours
+        self.figures: dict[str, list[Figures]] = defaultdict(list)  # by work, one for each round
+        self.problems: dict[str, tuple[str, str]] = {}  # by work: the cell's text, and the reason
+        self.peak_bytes: int | None = None
+        self._recipe = name, build, *arguments
+        self._process: Isolated | None = None
+        self._has_died = False
+
+    def process(self) -> Isolated:
+        self._process = self._process or Isolated(*self._recipe)
+        return self._process
+
+    def run(self, work: Work) -> Figures | None:
+        if (work.only_ours and not self.ours) or self.problems.keys() & {LOADING, work.name}:
+            return None
+        stage = LOADING
+        try:
+            process, stage = self.process(), work.name
+            return process.call(work.method, *work.arguments)
+        except Exception as error:
+            self.problems[stage] = _describe(error)
+            if isinstance(error, ProcessDiedError):  # the next work starts another
+                self._has_died = True
+                self.close()
+            return None
+
+    def read_peak(self) -> None:
+        if self._process is not None and not self._has_died:
+            with suppress(ProcessDiedError):
+                self.peak_bytes = self._process.peak_bytes()
+
+    def figure(self, work: str, name: str) -> float | str | None:
+        """The median over the rounds, or what stood in its way, or None if this side has no such figure."""
+        if work in self.problems or (not self.figures[work] and LOADING in self.problems):
+            return (self.problems.get(work) or self.problems[LOADING])[0]
+        values = [figures[name] for figures in self.figures[work] if name in figures]
+        return median(values) if values else None
+
+    def close(self) -> None:
+        if self._process is not None:
+            self._process.close()
+            self._process = None
+
+
+def take_turns(sides: Sequence[Side], workload: Workload, photo: Image, rounds: int, card: bool) -> None:
+    """Leaves the sides running. The untimed round 0 compiles kernels, and on a card grows the KV cache."""
+    for turn in range(rounds + 1):
+        stage = f"Round {turn} of {rounds}" if turn else "Warming up"
+        print(f"{stage}: {', '.join(side.name for side in sides)}", file=sys.stderr)
+        short = not turn and not card
+        works = (
+            workload.shortened().works(photo.resize((112, 112)), 0) if short else workload.works(photo, turn)
+        )
+        for work in works:
+            for side in sides:
+                if (figures := side.run(work)) and turn:
+                    side.figures[work.name].append(figures)
+    for side in sides:
+        side.read_peak()
+
+
+def closing_all(sides: Sequence[Side]) -> ExitStack:
+    stack = ExitStack()
+    for side in sides:
+        stack.callback(side.close)
+    return stack
+
+
+def check_same_prompts(sides: Sequence[Side]) -> None:
+    for work in list(sides[0].figures):
+        counts = {side.name: side.figure(work, "prompt_tokens") for side in sides}
+        lengths = {name: count for name, count in counts.items() if isinstance(count, int | float)}
+        if len(set(lengths.values())) > 1:
+            raise EngineError(f"The prompts differ in length ({lengths}), so the work would not be the same.")
+
+
+def _describe(error: Exception) -> tuple[str, str]:
+    reason = str(error).partition("\n")[0]
+    if isinstance(error, DoesNotFitError):
+        return DOES_NOT_FIT, reason
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        words in reason.lower() for words in _MEMORY_WORDS
+    ):
+        return DOES_NOT_FIT, "It ran out of memory."
+    return FAILED, f"{type(error).__name__}: {reason}"

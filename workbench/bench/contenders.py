@@ -80,13 +80,12 @@ class Ours:
         finally:
             for future in futures:
                 future.cancel()
-        timed = marks[UNTIMED_STEPS:]
-        # The last mark is left out because a sequence may give up its place as its last step is launched.
-        if len(marks) < tokens or any(stats.running != len(prompts) for _, stats in timed[:-1]):
-            raise DoesNotFitError(f"The {len(prompts)} sequences did not all decode together.")
-        (start, before), (end, after) = timed[0], timed[-1]
-        host = (after.host_seconds - before.host_seconds) / max(1, after.steps - before.steps)
-        return {"first": marks[0][0] - began, "step": (end - start) / steps, "host": host}
+        if len(marks) == tokens:
+            (start, before), (end, after) = marks[UNTIMED_STEPS], marks[-1]
+            if before.running == len(prompts) and after.preemptions == before.preemptions:
+                host = (after.host_seconds - before.host_seconds) / steps
+                return {"first": marks[0][0] - began, "step": (end - start) / steps, "host": host}
+        raise DoesNotFitError(f"The {len(prompts)} sequences did not all decode together.")
 
     def staggered(self, requests: Sequence[tuple[Image, str]], tokens: int) -> Figures:
         """Each request is a picture and a system prompt."""

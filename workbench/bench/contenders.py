@@ -80,6 +80,7 @@ class Ours:
         finally:
             for future in futures:
                 future.cancel()
+        engine.call(lambda _: None)  # lets the cancelled sequences stop before another side is timed
         if len(marks) == tokens:
             (start, before), (end, after) = marks[UNTIMED_STEPS], marks[-1]
             if before.running == len(prompts) and after.preemptions == before.preemptions:

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -30,12 +31,12 @@ class Side:
         self.figures: dict[str, list[Figures]] = defaultdict(list)  # by work, one for each round
         self.problems: dict[str, tuple[str, str]] = {}  # by work: the cell's text, and the reason
         self.peak_bytes: int | None = None
-        self._recipe = name, build, *arguments
+        self._start = partial(Isolated, name, build, *arguments)
         self._process: Isolated | None = None
         self._has_died = False
 
     def process(self) -> Isolated:
-        self._process = self._process or Isolated(*self._recipe)
+        self._process = self._process or self._start()
         return self._process
 
     def run(self, work: Work) -> Figures | None:

@@ -1,7 +1,8 @@
-"""Vision attention on CUDA: flash-attn, else torch's own variable-length kernel, else the reference.
+"""Vision attention on CUDA: flash-attn, else one of torch's own variable-length kernels, else the reference.
 
-The reference's SDPA comes last because on Hopper it goes to cuDNN, which builds a plan for each new length,
-and so for each new size of picture.
+torch's kernels are called by name. On Hopper its public `varlen_attn` and SDPA prefer cuDNN, which builds a
+plan for each new length, and so for each new size of picture. `sdpa_kernel` would change that for every
+thread of the process.
 """
 
 from __future__ import annotations
@@ -29,26 +30,41 @@ def with_flash_attn(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: 
 
 
 def with_torch(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
+    starts, longest = segments.starts, max(segments.lengths)
+    out, *_ = torch.ops.aten._flash_attention_forward(
+        *map(_aligned, (q, k, v)), starts, starts, longest, longest,
+        dropout_p=0.0, is_causal=False, return_debug_mask=False, scale=scale,
+    )  # fmt: skip
+    return out[..., : q.shape[-1]].contiguous()
 
-    head_dim, longest = q.shape[-1], max(segments.lengths)
-    if missing := -head_dim % 8:  # flash-attn pads like this by itself
-        q, k, v = (torch.nn.functional.pad(x, (0, missing)) for x in (q, k, v))
-    out = varlen_attn(q, k, v, segments.starts, segments.starts, longest, longest, scale=scale)
-    assert isinstance(out, Tensor)
-    return out[..., :head_dim].contiguous()
+
+def with_efficient(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
+    """For cards too old for flash attention. Unlike SDPA, it never falls back on the whole score matrix."""
+    starts, longest = segments.starts, max(segments.lengths)
+    out, *_ = torch.ops.aten._efficient_attention_forward(
+        *(_aligned(x)[None] for x in (q, k, v)), None, starts, starts, longest, longest,
+        dropout_p=0.0, custom_mask_type=0, scale=scale,
+    )  # fmt: skip
+    return out[0, ..., : q.shape[-1]].contiguous()
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """torch's kernels read heads 16 bytes at a time. flash-attn pads like this by itself."""
+    missing = -x.shape[-1] % 8
+    return torch.nn.functional.pad(x, (0, missing)) if missing else x
 
 
 def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     if dtype not in (torch.float16, torch.bfloat16):
         return _sdpa("flash attention takes only float16 and bfloat16")
     if torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
-        return _sdpa("flash attention needs compute capability 8.0")
+        reason = "its memory-efficient kernel: flash attention needs compute capability 8.0"
+        return {"varlen_attention": (with_efficient, Choice("torch", reason))}
     if (absence := _why_no_package()) is None:
         return {"varlen_attention": (with_flash_attn, Choice("flash-attn", "all segments in one launch"))}
     if not torch.backends.cuda.is_flash_attention_available():
         return _sdpa(f"{absence}, and this torch was built without flash attention")
-    return {"varlen_attention": (with_torch, Choice("torch", f"its variable-length kernel: {absence}"))}
+    return {"varlen_attention": (with_torch, Choice("torch", f"its variable-length flash kernel: {absence}"))}
 
 
 def _sdpa(reason: str) -> Offer:

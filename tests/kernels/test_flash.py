@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.attention.varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.kernels.triton_cases import assert_matches
@@ -46,27 +45,50 @@ def test_the_call(installed):
 
 
 class TorchKernel(TorchDispatchMode):
-    """torch's own wrapper runs, down to the op that needs a card."""
+    """Stands in for the ops that need a card. torch has checked the call against their schemas by then."""
 
-    calls = 0
+    def __init__(self):
+        super().__init__()
+        self.calls = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is not torch.ops.torch_attn._varlen_attn.default:
+        if "attention" not in function.__name__:
             return function(*args, **kwargs or {})
-        given = dict(zip((argument.name for argument in function._schema.arguments), args)) | (kwargs or {})
-        assert given["query"].shape[-1] % 8 == 0 and given.get("window_size") in (None, [-1, -1])
-        self.calls += 1
-        out = stand_in(*args[:7], softmax_scale=given["scale"], causal=given.get("is_causal", False))
-        return out, torch.empty(0), torch.empty(0)
+        self.calls.append(function.overloadpacket.__name__)
+        assert all(stride % 8 == 0 for x in args[:3] for stride in x.stride()[:-1])
+        assert set(kwargs) == {"scale"}
+        if function is torch.ops.aten._flash_attention_forward.default:
+            out = stand_in(*args[:8], softmax_scale=kwargs["scale"], causal=args[8])
+        else:
+            (q,), (k,), (v,), bias, *lengths, dropout, mask_type = args
+            assert bias is None
+            out = stand_in(q, k, v, *lengths, dropout, kwargs["scale"], mask_type)[None]
+        rest = function._schema.returns[1:]
+        return out, *(torch.empty(0) if str(one.type) == "Tensor" else 0 for one in rest)
 
 
 @pytest.mark.parametrize("head_dim", [80, 20])
-def test_the_call_to_torch(head_dim):
-    *arguments, _ = Samples(torch.device("cpu"), torch.float16, 4, 4, head_dim).varlen_attention([9, 31, 4])
-    with TorchKernel() as kernel:
-        ops = SimpleNamespace(varlen_attention=flash.with_torch)
-        assert_matches(ops, "varlen_attention", (*arguments, 0.3))
-    assert kernel.calls == 1
+@pytest.mark.parametrize(
+    ("capability", "kernel_name"),
+    [((9, 0), "_flash_attention_forward"), ((7, 5), "_efficient_attention_forward")],
+)
+def test_torch_serves_all_segments_in_one_call_and_never_by_cudnn(
+    monkeypatch, capability, kernel_name, head_dim
+):
+    monkeypatch.setitem(sys.modules, "flash_attn", None)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    function, _ = flash.offer(CUDA, torch.float16)["varlen_attention"]
+    kernel = TorchKernel()
+
+    def watched(*arguments):
+        with kernel:
+            return function(*arguments)
+
+    *arguments, _ = Samples(torch.device("cpu"), torch.float16, 4, 4, head_dim).varlen_attention([9, 131, 4])
+    assert_matches(SimpleNamespace(varlen_attention=watched), "varlen_attention", (*arguments, 0.3))
+    assert kernel.calls == [kernel_name]
 
 
 def test_float32_takes_sdpa(installed):
@@ -74,11 +96,11 @@ def test_float32_takes_sdpa(installed):
     assert function is reference.varlen_attention and "only float16 and bfloat16" in choice.reason
 
 
-def test_an_old_card_takes_sdpa(installed, monkeypatch):
+def test_an_old_card_passes_over_flash_attn(installed, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
     function, choice = flash.offer(CUDA, torch.float16)["varlen_attention"]
-    assert function is reference.varlen_attention and "capability 8.0" in choice.reason
+    assert function is flash.with_efficient and "capability 8.0" in choice.reason
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -4,20 +4,22 @@ import importlib
 import pkgutil
 import re
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 
+import numpy as np
 import pytest
 import torch
 
 triton = pytest.importorskip("triton")
 
 import workbench_kernels.triton  # noqa: E402
-from tests.kernels.triton_launches import recorded_launches, resources  # noqa: E402
+from tests.kernels.triton_launches import card, loop_instructions, recorded_launches, resources  # noqa: E402
 from workbench_kernels import PAGE_SIZE, PagedBatch, select_ops  # noqa: E402
+from workbench_kernels.contract import Draws  # noqa: E402
 from workbench_kernels.int4 import Int4Matrix  # noqa: E402
 
 # The most shared memory that one block may ask for, by compute capability.
-SHARED_LIMITS = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel", "int4_product_kernel"}
 
 
@@ -33,11 +35,13 @@ class Shape:
 
 QWEN_2B, QWEN_7B, QWEN_72B = Shape(12, 2, 8960), Shape(28, 4, 18944), Shape(64, 8, 29568)
 SMOLVLM = Shape(9, 3, 1536, 64, 12, 64)
+VOCABULARY = 151936
 
 
-def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
-    """The launches of a decoder layer and a vision block. A new op needs one more call here."""
-    ops = select_ops(torch.device("cuda"), dtype, self_check=False)
+def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0, capability=80):
+    """The launches of a decoder layer, a vision block and the sampler. A new op needs one more call here."""
+    with card(capability):
+        ops = select_ops(torch.device("cuda"), dtype, self_check=False)
 
     def empty(*size, dtype=dtype):
         return torch.empty(size, dtype=dtype, device="meta")
@@ -49,10 +53,10 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         q, k, v = empty(tokens, sum(counts), head_dim).split(counts, dim=1)
         return *ops.rotary(q, k, *empty(2, tokens, head_dim // 2, dtype=torch.float32)), v
 
-    def int4(rows, outputs, inputs, bias=None):
+    def int4(rows, outputs, inputs, bias=None, out_dtype=None):
         group = 128 if inputs % 128 == 0 else 32
         codes, zeros = (empty(outputs, inputs // per, dtype=torch.uint8) for per in (2, group))
-        ops.linear_int4(empty(rows, inputs), Int4Matrix(codes, zeros, zeros.float()), bias)
+        ops.linear_int4(empty(rows, inputs), Int4Matrix(codes, zeros, zeros.float()), bias, out_dtype)
 
     sequences = decodes + (tokens > decodes)
     batch = PagedBatch(ints(sequences, pages), ints(sequences + 1), ints(sequences), (), (), decodes)
@@ -68,21 +72,28 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0):
         ops.paged_attention(q, *caches, batch, 0.1)
         ops.attention_rows(q, caches[0], ints(pages), ints(tokens), pages * PAGE_SIZE - offset, 0.1)
         ops.silu_and_mul(empty(tokens, 2 * shape.mlp))
-        for rows in tokens, min(tokens, 64):
+        for rows in tokens, *(min(tokens, most) for most in (64, 32, 16, 1)):
             int4(rows, x.shape[1], x.shape[1], x[0])
             int4(rows, x.shape[1], shape.mlp)
+        int4(1, x.shape[1], x.shape[1], out_dtype=torch.float32)
         ops.layer_norm(patches, patches[0], patches[0], 1e-6)
         project([shape.vision_heads] * 3, shape.vision_head_dim)
         ops.quick_gelu(empty(tokens, 4 * patches.shape[1]))
+        logits, settings, penalties = (empty(sequences, n, dtype=torch.float32) for n in (VOCABULARY, 4, 3))
+        slots = empty(sequences, dtype=torch.int64)
+        ops.penalise(logits, empty(*logits.shape, dtype=torch.int32), slots, penalties)
+        ops.draw(logits, Draws(settings, np.ones((sequences, 4), np.float32)), slots)
     return launches
 
 
 @cache
-def distinct_launches():
-    launches = [launch for shape in (QWEN_2B, QWEN_7B, QWEN_72B) for launch in step(shape, torch.bfloat16)]
+def distinct_launches(capability):
+    usual = torch.float16 if capability == 75 else torch.bfloat16
+    on_card = partial(step, capability=capability)
+    launches = [launch for shape in (QWEN_2B, QWEN_7B, QWEN_72B) for launch in on_card(shape, usual)]
     # Other dtypes and head sizes change the tiles of the matmul kernels, and little in the rest.
-    for shape, dtype in [(QWEN_2B, torch.float32), (QWEN_2B, torch.float16), (SMOLVLM, torch.bfloat16)]:
-        launches += [launch for launch in step(shape, dtype) if launch.kernel.__name__ in MATMUL_KERNELS]
+    for shape, dtype in [(QWEN_2B, torch.float32), (QWEN_2B, torch.float16), (SMOLVLM, usual)]:
+        launches += [launch for launch in on_card(shape, dtype) if launch.kernel.__name__ in MATMUL_KERNELS]
     return list({launch.signature(): launch for launch in launches}.values())
 
 
@@ -98,7 +109,7 @@ def kernel_names():
 @pytest.mark.parametrize("capability", SHARED_LIMITS)
 @pytest.mark.parametrize("name", kernel_names())
 def test_kernel_compiles_and_fits(name, capability):
-    launches = [launch for launch in distinct_launches() if launch.kernel.__name__ == name]
+    launches = [launch for launch in distinct_launches(capability) if launch.kernel.__name__ == name]
     assert launches, f"step() never launches {name}"
     for launch in launches:
         compiled = launch.compile(capability)
@@ -109,7 +120,70 @@ def test_kernel_compiles_and_fits(name, capability):
         assert used["REG"] * 32 * compiled.metadata.num_warps <= 65536, where
         # In float32, a tensor-core instruction would mean TF32.
         tensor_cores = bool(re.search(r"\bmma\.sync|\bwgmma\.mma_async", compiled.asm["ptx"]))
-        assert tensor_cores == (name in MATMUL_KERNELS and dtype != torch.float32), where
+        assert tensor_cores == (name in MATMUL_KERNELS and dtype != torch.float32 and capability > 75), where
+
+
+def test_a_t4_keeps_triton_for_all_but_prefill_and_says_so():
+    with card(75):
+        t4 = select_ops(torch.device("cuda"), torch.float16, self_check=False).choices["paged_attention"]
+    assert t4.backend == "triton" and "prefill by torch's float16 SDPA" in t4.reason
+    old, new = ({one.kernel.__name__ for one in step(QWEN_2B, torch.float16, capability=c)} for c in (75, 80))
+    assert new - old == {"prefill_kernel"}
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "cause"),
+    [(70, torch.float16, "capability 7.5, above that of Card"), (75, torch.bfloat16, "Card has no bfloat16")],
+)
+def test_a_card_that_cannot_run_the_kernels_gets_a_warning(monkeypatch, capability, dtype, cause):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "Card")
+    with card(capability), pytest.warns(RuntimeWarning, match=cause):
+        ops = select_ops(torch.device("cuda"), dtype, self_check=False)
+    assert all(choice.backend != "triton" for choice in ops.choices.values())
+
+
+def int4_product(capability, dtype, rows):
+    """The launch for groups of 128 weights."""
+    launches = step(QWEN_2B, dtype, rows, 1, capability=capability)
+    return next(launch for launch in launches if launch.kernel.__name__ == "int4_product_kernel")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_int4_loop_is_short(capability, dtype):
+    def instructions_per_32_weights(rows):
+        launch = int4_product(capability, dtype, rows)
+        assert launch.grid[1] == 1, "a weight is widened more than once"
+        compiled = launch.compile(capability)
+        per_thread = launch.options["COLUMNS"] * launch.options["PIECE"] / (32 * compiled.metadata.num_warps)
+        loop = loop_instructions(compiled)
+        assert any("MMA" in text for text in loop) and not any("I2F" in text for text in loop)
+        return 32 * len(loop) / per_thread
+
+    assert instructions_per_32_weights(1) <= 147
+    assert instructions_per_32_weights(64) <= 2 * 147
+
+
+@pytest.mark.parametrize(("dtype", "base"), [(torch.bfloat16, 128), (torch.float16, 1024)])
+def test_the_int4_assembly_widens_every_pair_of_bytes(dtype, base):
+    """The interpreter skips the assembly, so its compiled text is run here, by the PTX manual's rules."""
+    ptx = int4_product(80, dtype, 1).compile(80).asm["ptx"]
+    block = re.search(r"\.reg \.b32 shifted;(.*?)}", ptx, re.DOTALL)[1]
+    program = [line.replace(",", " ").split() for line in re.findall(r"^\s*(\w.*);", block, re.MULTILINE)]
+    pairs = torch.cartesian_prod(torch.arange(256), torch.arange(256))
+    registers = {program[0][2]: pairs[:, 0] | pairs[:, 1] << 16}
+    for opcode, target, *sources in program:
+        a, b, *rest = (registers[name] if name in registers else int(name, 16) for name in sources)
+        if opcode == "shr.u32":
+            registers[target] = a >> b
+        else:
+            assert opcode == "lop3.b32"
+            c, table = rest
+            rows = [row for row in range(8) if table >> row & 1]
+            terms = [(a if r & 4 else ~a) & (b if r & 2 else ~b) & (c if r & 1 else ~c) for r in rows]
+            registers[target] = sum(terms)
+    low, high = (registers[line[1]].int().view(dtype).view(-1, 2) for line in (program[0], program[-1]))
+    assert torch.equal(low.long(), base + pairs % 16) and torch.equal(high.long(), base + pairs // 16)
 
 
 def test_no_length_or_alignment_causes_a_recompile():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.kernels.triton_cases import CASES
+from tests.kernels.triton_cases import interpreter_cases
 
 pytest.importorskip("triton")
 
@@ -27,12 +27,14 @@ def interpreter_run(dtype):
     return interpret("-m", "tests.kernels.triton_interpreter", dtype)
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_in_the_interpreter(dtype, name):
+@pytest.mark.parametrize(
+    ("dtype", "capability", "name"),
+    [(dtype, *case) for dtype in ("float32", "float16") for case in interpreter_cases(dtype)],
+)
+def test_in_the_interpreter(dtype, capability, name):
     process = interpreter_run(dtype)
     assert process.returncode == 0, process.stderr
-    failure = json.loads(process.stdout)[name]
+    failure = json.loads(process.stdout)[f"{capability}-{name}"]
     assert failure is None, failure
 
 

@@ -89,7 +89,7 @@ BATCHES = {
     "prefill": [(131, 131)],
     "chunk": [(45, 131)],
     "tile-edges": [(64, 64), (16, 32), (2, 33), (65, 96)],
-    "decode-edges": [(1, length) for length in (1, 15, 16, 17, 32, 33, 255, 256, 257, 513)],
+    "decode-edges": [(1, length) for length in (1, 15, 16, 17, 32, 33, 63, 64, 65, 257, 513)],
     "mixed": [(1, 300), (1, 1), (3, 3), (1, 50), (1, 1), (37, 70), (2, 17), (1, 16)],
 }
 for label, sequences in BATCHES.items():
@@ -105,6 +105,20 @@ for sizes in [(0, 8, 32, 32), (1, 40, 1152, 128), (19, 131, 192, 64), (64, 33, 9
 compare("linear_int4", "no-bias", lambda s: s.linear_int4(2, 64, 256, 128, bias=False))
 
 
+compare("linear_int4", "float32-fused", lambda s: (*s.linear_int4(3, 70, 256, 128), torch.float32))
+compare("linear_int4", "float32-panels", lambda s: (*s.linear_int4(65, 40, 128, 128), torch.float32))
+
+
+@case
+def int4_sums_reach_float32_unrounded(ops, s):
+    """Whole inputs and scales of a sixteenth keep every sum exact in float32, with too many bits for half."""
+    for tokens in 3, 65:
+        x, weight, _ = s.linear_int4(tokens, 40, 256, 128)
+        x, weight = (30 * x).round(), replace(weight, scales=torch.full_like(weight.scales, 1 / 16))
+        exact = x.cpu().double() @ weight.dequantize().cpu().double().T
+        assert torch.equal(ops.linear_int4(x, weight, None, torch.float32).cpu(), exact.float())
+
+
 @case
 def int4_in_several_panels(ops, s):
     with mock.patch("workbench_kernels.triton.linear_int4._PANEL_WEIGHTS", 32 * 96):
@@ -113,8 +127,14 @@ def int4_in_several_panels(ops, s):
 
 @case
 def int4_rows_ignore_their_neighbours(ops, s):
-    x, weight, bias = s.linear_int4(20, 32, 384, 128)
+    x, weight, bias = s.linear_int4(40, 32, 384, 128)
     assert torch.equal(ops.linear_int4(x[17:18], weight, bias), ops.linear_int4(x, weight, bias)[17:18])
+
+
+@case
+def prefill_in_several_sdpa_blocks(ops, s):
+    with mock.patch("workbench_kernels.triton.sdpa_prefill._QUERY_BLOCK", 16):
+        assert_matches(ops, "paged_attention", s.paged_attention([(1, 9), (33, 50), (17, 17)]))
 
 
 @case
@@ -180,7 +200,7 @@ def graph_replays_at_any_length(ops, s):
     stale = replace(batch, host_context_lens=(1, 1))
     out, replay = capture(lambda: ops.paged_attention(q, k_cache, v_cache, stale, scale), s.device)
     replayed = mock.Mock(paged_attention=lambda *_: (replay(), out)[1])
-    for length in (8209, 16, 17, 257):
+    for length in (8209, 16, 17, 257, 1100):
         batch.context_lens[0] = length
         current = replace(batch, host_context_lens=(length, 1))
         assert_matches(replayed, "paged_attention", (q, k_cache, v_cache, current, scale))
@@ -190,3 +210,17 @@ def graph_replays_at_any_length(ops, s):
 def self_check_passes(ops, s):
     checks = check_ops(ops, s.device, s.dtype, heads=2, kv_heads=1, head_dim=64)
     assert {name: str(check) for name, check in checks.items() if not check.ok} == {}
+
+
+# The interpreter runs every case with an A100's tiles, and in float16 these with a T4's and an H100's too.
+_ATTENTION = [
+    f"paged_attention-{label}" for label in ("12-2-128", "tile-edges", "mixed", "odd-group", "padded-head")
+] + ["peaked_scores"]
+_T4_ONLY = ["attention_rows-12-2-128", "prefill_in_several_sdpa_blocks", *(n for n in CASES if "int4" in n)]
+OTHER_CARDS = {75: _ATTENTION + _T4_ONLY, 90: _ATTENTION}
+
+
+def interpreter_cases(dtype_name):
+    """(compute capability, case name) pairs."""
+    cards = {80: CASES} | (OTHER_CARDS if dtype_name == "float16" else {})
+    return [(capability, name) for capability, names in cards.items() for name in names]

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from tests.kernels.triton_cases import CASES, run_case
+from tests.kernels.triton_cases import interpreter_cases, run_case
+from tests.kernels.triton_launches import card
 from workbench_kernels import select_ops
 from workbench_kernels.triton import launch
 
@@ -51,14 +52,16 @@ def watched_run(kernel, grid, *args, **options):
 
 def main(dtype_name):
     device, dtype = torch.device("cpu"), getattr(torch, dtype_name)
-    ops, failures = select_ops(device, dtype, "triton"), {}
-    for name in CASES:
+    failures = {}
+    for capability, name in interpreter_cases(dtype_name):
+        with card(capability):
+            ops = select_ops(device, dtype, "triton", self_check=False)
         try:
             with mock.patch.object(launch, "run", watched_run):
                 run_case(name, ops, device, dtype)
-            failures[name] = None
+            failures[f"{capability}-{name}"] = None
         except Exception:
-            failures[name] = traceback.format_exc()
+            failures[f"{capability}-{name}"] = traceback.format_exc()
     print(json.dumps(failures))
 
 

@@ -57,11 +57,31 @@ def recorded_launches():
         yield launches
 
 
-def resources(compiled):
-    """cuobjdump's counts per thread. Spilled registers show as STACK or LOCAL bytes."""
+@contextmanager
+def card(capability):
+    """Make `select_ops` choose the Triton kernels for a card of this compute capability, such as 75."""
+    with mock.patch("workbench_kernels.triton.card_capability", return_value=divmod(capability, 10)):
+        yield
+
+
+def cuobjdump(compiled, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
-        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def resources(compiled):
+    """cuobjdump's counts per thread. Spilled registers show as STACK or LOCAL bytes."""
+    report = cuobjdump(compiled, "-res-usage")
     return {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL|SHARED):(\d+)", report)}
+
+
+def loop_instructions(compiled):
+    """The machine instructions of a kernel's one loop, which ends in its one backward branch."""
+    lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", cuobjdump(compiled, "-sass"))
+    code = {int(address, 16): text for address, text in lines}
+    jumps = {at: re.search(r"\bBRA\b.*0x([0-9a-f]+)", text) for at, text in code.items()}
+    [(start, stop)] = [(int(jump[1], 16), at) for at, jump in jumps.items() if jump and int(jump[1], 16) < at]
+    return [text for at, text in code.items() if start <= at <= stop]

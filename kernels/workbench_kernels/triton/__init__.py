@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,7 +11,8 @@ import triton
 import triton.language as tl
 
 from workbench_kernels.contract import Choice
-from workbench_kernels.triton import activations, attention, cache, linear_int4, norms, rotary, rows
+from workbench_kernels.triton import activations, attention, cache, linear_int4, norms, rotary, rows, sampling
+from workbench_kernels.triton.tiles import OLDEST_CARD, tiles_for
 
 if TYPE_CHECKING:
     from workbench_kernels.selection import Offer
@@ -26,7 +28,19 @@ _SERVED: dict[str, tuple[Callable[..., Any], str]] = {
     "paged_attention": (attention.paged_attention, "tiled prefill and split-KV decode, straight from pages"),
     "attention_rows": (rows.attention_rows, "float32 scores, straight from pages"),
     "linear_int4": (linear_int4.linear_int4, "widened in registers, or for many tokens in panels for cuBLAS"),
+    "penalise": (sampling.penalise, "every row in one launch, from counts on the device"),
+    "draw": (sampling.draw, "every row at once, with no sort"),
 }
+_TILED = ("paged_attention", "attention_rows", "linear_int4")
+_SDPA_PREFILL = (
+    "split-KV decode; prefill by torch's float16 SDPA, as Triton uses no tensor cores on this card"
+)
+
+
+def card_capability(device: torch.device) -> tuple[int, int]:
+    """With no card, as in the interpreter, the kernels take an A100's tiles."""
+    on_card = device.type == "cuda" and torch.cuda.is_available()
+    return torch.cuda.get_device_capability(device) if on_card else (8, 0)
 
 
 def offer(device: torch.device, dtype: torch.dtype) -> Offer:
@@ -40,9 +54,19 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         )
     if interpreted and dtype == torch.bfloat16:
         raise ValueError("Triton's interpreter multiplies bfloat16 wrongly: use float32 or float16")
-    if not interpreted and torch.cuda.is_available() and torch.cuda.get_device_capability(device) < (8, 0):
+    capability = card_capability(device)
+    if capability < OLDEST_CARD:
         raise ValueError(
-            f"Triton needs compute capability 8.0, above that of {torch.cuda.get_device_name(device)}"
+            f"The kernels need compute capability 7.5, above that of {torch.cuda.get_device_name(device)}"
         )
+    if capability < (8, 0) and dtype == torch.bfloat16:
+        raise ValueError(f"{torch.cuda.get_device_name(device)} has no bfloat16 arithmetic: use float16")
+
+    tiles, served = tiles_for(capability, dtype), {}
     note = " (in Triton's interpreter, which is slow)" if interpreted else ""
-    return {name: (function, Choice("triton", reason + note)) for name, (function, reason) in _SERVED.items()}
+    for name, (function, reason) in _SERVED.items():
+        if name == "paged_attention" and tiles.prefill_rows is None:
+            reason = _SDPA_PREFILL
+        tiled = partial(function, tiles=tiles) if name in _TILED else function
+        served[name] = (tiled, Choice("triton", reason + note))
+    return served

@@ -14,14 +14,17 @@ import triton.language as tl
 from torch import Tensor
 
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch
-from workbench_kernels.triton import launch
+from workbench_kernels.triton import launch, sdpa_prefill
 from workbench_kernels.triton.cache import cache_strides, locate
 from workbench_kernels.triton.launch import steps
+from workbench_kernels.triton.tiles import Tiles
 
 # A decode's keys are split into spans that run side by side. The cuts depend on its own length alone,
 # so its rounding does not change with its neighbours, graph padding or the width of the block table.
-_MIN_SPAN = tl.constexpr(256)
-_MAX_SPANS = tl.constexpr(32)
+# Short spans let a short sequence occupy more of a card, but each writes a result to be merged. So once
+# there are _FEW_SPANS they grow to _USUAL_SPAN keys, and only then become more, up to _MAX_SPANS.
+_MIN_SPAN, _USUAL_SPAN = tl.constexpr(64), tl.constexpr(256)
+_FEW_SPANS, _MAX_SPANS = tl.constexpr(8), tl.constexpr(32)
 
 # These change from step to step, or between models that can share a binary. The index tensors are
 # listed because a slice of a packed buffer changes its alignment.
@@ -122,7 +125,14 @@ def prefill_kernel(
 
 @triton.jit
 def _span_size(length: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    return tl.maximum(tl.cdiv(length, _MAX_SPANS * KEYS) * KEYS, _MIN_SPAN)
+    least = tl.minimum(tl.maximum(tl.cdiv(length, _FEW_SPANS), _MIN_SPAN), _USUAL_SPAN)
+    return tl.cdiv(tl.maximum(tl.cdiv(length, _MAX_SPANS), least), KEYS) * KEYS
+
+
+def _most_spans(longest: int) -> int:
+    """How many spans `_span_size` can make of a sequence with at most `longest` keys."""
+    few = min(launch.tiles(longest, _MIN_SPAN.value), _FEW_SPANS.value)
+    return min(max(few, launch.tiles(longest, _USUAL_SPAN.value)), _MAX_SPANS.value)
 
 
 @triton.jit(do_not_specialize=_VARYING)
@@ -180,7 +190,9 @@ def merge_kernel(
     tl.store(out + row * HEAD_DIM + column, merged, column < HEAD_DIM)
 
 
-def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+def paged_attention(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float, *, tiles: Tiles
+) -> Tensor:
     tokens, heads, head_dim = q.shape
     kv_heads = k_cache.shape[1]
     group = heads // kv_heads
@@ -190,24 +202,23 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
 
     strides = (table.stride(0), *q.stride()[:2], *cache_strides(k_cache, v_cache))
     shared = (group, *strides, scale * math.log2(math.e))
-    # Tiles of 64 keys spill on sm_80 and sm_89. Page look-ups take pipeline stages of their own, so it
-    # takes five to double-buffer keys. True float32 runs on the ordinary cores, from registers.
-    rows, keys, stages = (32, 16, 2) if q.dtype == torch.float32 else (128, 32, 5)
-    sizes = {"HEAD_DIM": head_dim, "COLUMNS": max(16, launch.padded(head_dim)), "KEYS": keys}
+    sizes = {"HEAD_DIM": head_dim, "COLUMNS": max(16, launch.padded(head_dim)), "KEYS": tiles.keys}
     # Unless told that it may use every register, ptxas sometimes spills a few to fit in another block.
-    tuning = {"num_stages": stages, "maxnreg": 255}
+    tuning = {"num_stages": tiles.stages, "maxnreg": 255}
 
     if decodes:
-        spans = min(_MAX_SPANS.value, launch.tiles(pages * PAGE_SIZE, _MIN_SPAN.value))
+        spans = _most_spans(pages * PAGE_SIZE)
         means = q.new_empty((decodes, heads, spans, head_dim), dtype=torch.float32)
         log_masses = q.new_empty((decodes, heads, spans), dtype=torch.float32)
         launch.run(
             decode_kernel, (decodes, kv_heads, spans),
             q, k_cache, v_cache, means, log_masses, table, batch.context_lens, *shared,
-            ROWS=max(16, launch.padded(group)), num_warps=4, **tuning, **sizes,
+            ROWS=max(tiles.few_rows, launch.padded(group)), num_warps=4, **tuning, **sizes,
         )  # fmt: skip
         launch.run(merge_kernel, (decodes, heads), means, log_masses, out, batch.context_lens, spans, **sizes)
-    if sequences > decodes:
+    if (rows := tiles.prefill_rows) is None:
+        sdpa_prefill.prefill(q, k_cache, v_cache, batch, scale, out)
+    elif sequences > decodes:
         launch.run(
             prefill_kernel, ((tokens - decodes) * group // rows + sequences - decodes, kv_heads),
             q, k_cache, v_cache, out, table, batch.query_starts, batch.context_lens, decodes, sequences,

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from workbench_kernels.triton import launch
 from workbench_kernels.triton.cache import locate
+from workbench_kernels.triton.tiles import Tiles
 
-_ROWS, _KEYS = 16, 32
+_KEYS = 32
 
 
 @triton.jit(do_not_specialize=["pages", "indices", "tokens", "length", "group"])
@@ -37,16 +38,16 @@ def scores_kernel(
 
 
 def attention_rows(
-    q: Tensor, k_cache: Tensor, pages: Tensor, indices: Tensor, length: int, scale: float
+    q: Tensor, k_cache: Tensor, pages: Tensor, indices: Tensor, length: int, scale: float, *, tiles: Tiles
 ) -> Tensor:
     tokens, heads, head_dim = q.shape
     kv_heads = k_cache.shape[1]
-    group = heads // kv_heads
+    group, rows = heads // kv_heads, tiles.few_rows
     scores = q.new_empty((tokens, heads, length), dtype=torch.float32)
     launch.run(
-        scores_kernel, (launch.tiles(tokens * group, _ROWS), launch.tiles(length, _KEYS), kv_heads),
+        scores_kernel, (launch.tiles(tokens * group, rows), launch.tiles(length, _KEYS), kv_heads),
         q, k_cache, pages, indices, scores, tokens, length, group,
         *q.stride()[:2], *k_cache.stride()[:3], scale,
-        HEAD_DIM=head_dim, COLUMNS=max(16, launch.padded(head_dim)), ROWS=_ROWS, KEYS=_KEYS,
+        HEAD_DIM=head_dim, COLUMNS=max(16, launch.padded(head_dim)), ROWS=rows, KEYS=_KEYS,
     )  # fmt: skip
     return scores.softmax(-1)

@@ -40,7 +40,7 @@ def measure() -> dict[str, float]:
 
     class IdleGraphs(DecodeGraphs):
         def _record(self, forward: Any, bucket: Any) -> torch.Tensor:
-            bucket.recorded = torch.zeros(bucket.tokens.shape[1], width), lambda: None
+            bucket.recorded = torch.zeros(64, width), lambda: None
             return bucket.recorded[0]
 
     def install(runner: Any) -> None:

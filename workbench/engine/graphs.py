@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -78,8 +79,10 @@ def _sole_capture() -> Iterator[None]:
 
 @dataclass
 class _Bucket:
-    tokens: Tensor
-    batch: PagedBatch
+    # int32 [6 + 1 + pages, size]: the rows of `StepInputs.tokens`, the context lengths, and the block table
+    # on its side. The part that a step uses thus comes first, and goes up in one copy.
+    inputs: Tensor
+    query_starts: Tensor
     recorded: tuple[Tensor, Callable[[], object]] | None = None
     retry_in: int = 0  # steps
 
@@ -104,6 +107,7 @@ class DecodeGraphs:
         self._pages = -(-context // PAGE_SIZE)
         self._device = device
         self._new_recorder = new_recorder
+        self._sampled = torch.zeros(max_seqs, dtype=torch.int64, device=device)
         self._recorder: Recorder | None = None
         self._buckets: dict[int, _Bucket] = {}
 
@@ -122,11 +126,14 @@ class DecodeGraphs:
         self._recorder = None
 
     def run(self, forward: Forward, inputs: StepInputs, sampled: Tensor | None = None) -> Tensor:
-        """A step of one token per sequence. The result is valid until the next call."""
+        """A step of one token per sequence. `sampled` has the ids of tokens that are still unread.
+
+        The result is valid until the next call.
+        """
         count = len(inputs.context_lens)
         bucket = self._filled(self._size_for(count), inputs)
         if sampled is not None:
-            fill_unread_ids(bucket.tokens, sampled)
+            self._sampled[: sampled.shape[0]] = sampled
         if bucket.recorded is None:
             return self._record(forward, bucket)[:count]
         output, replay = bucket.recorded
@@ -137,35 +144,40 @@ class DecodeGraphs:
         return self.sizes[bisect_left(self.sizes, sequences)]
 
     def _filled(self, size: int, inputs: StepInputs) -> _Bucket:
-        device = self._device
         if size not in self._buckets:
-            table = torch.zeros(size, self._pages, dtype=torch.int32, device=device)
-            starts = torch.arange(size + 1, dtype=torch.int32, device=device)
-            lens = torch.ones(size, dtype=torch.int32, device=device)
-            batch = PagedBatch(table, starts, lens, tuple(range(size + 1)), (1,) * size, size)
-            tokens = torch.zeros(len(inputs.tokens), size, dtype=torch.int64, device=device)
-            self._buckets[size] = _Bucket(tokens, batch)
+            self._buckets[size] = _Bucket(
+                torch.zeros(7 + self._pages, size, dtype=torch.int32, device=self._device),
+                torch.arange(size + 1, dtype=torch.int32, device=self._device),
+            )
         bucket, (count, width) = self._buckets[size], inputs.block_table.shape
-        # Column 0 is the context length. A padding row is one token, in slot 0 of page 0.
-        rows = np.zeros((size, 1 + width), dtype=np.int32)
-        rows[:count, 0], rows[count:, 0], rows[:count, 1:] = inputs.context_lens, 1, inputs.block_table
-        uploaded = upload(rows, np.int32, device)
-        bucket.batch.context_lens.copy_(uploaded[:, 0])
-        bucket.batch.block_table[:, :width].copy_(uploaded[:, 1:])
-        tokens = np.zeros((len(inputs.tokens), size), dtype=np.int64)
-        tokens[:, :count] = inputs.tokens
-        bucket.tokens.copy_(upload(tokens, np.int64, device))
+        rows = np.zeros((7 + width, size), dtype=np.int32)
+        rows[:6, :count], rows[7:, :count] = inputs.tokens, inputs.block_table.T
+        rows[6] = inputs.context_lens + (1,) * (size - count)  # padding is one token, in slot 0 of page 0
+        bucket.inputs[: len(rows)] = upload(rows, np.int32, self._device)
         return bucket
+
+    def _unpack_and_run(self, forward: Forward, bucket: _Bucket) -> Tensor:
+        """All that a graph holds."""
+        tokens, size = bucket.inputs[:6].long(), bucket.inputs.shape[1]
+        fill_unread_ids(tokens, self._sampled)
+        table, lens = (
+            bucket.inputs[7:].T.clone(memory_format=torch.contiguous_format),
+            bucket.inputs[6].clone(),
+        )
+        return forward(
+            tokens, PagedBatch(table, bucket.query_starts, lens, tuple(range(size + 1)), (1,) * size, size)
+        )
 
     def _record(self, forward: Forward, bucket: _Bucket) -> Tensor:
         """Run the step eagerly, record it, and keep the graph only if it replays to the same values.
 
         A step writes the same keys to the same slots however often it runs.
         """
-        expected = forward(bucket.tokens, bucket.batch)
+        step = partial(self._unpack_and_run, forward, bucket)
+        expected = step()
         try:
             self._recorder = self._recorder or self._new_recorder()
-            output, replay = self._recorder(lambda: forward(bucket.tokens, bucket.batch))
+            output, replay = self._recorder(step)
             output.fill_(torch.nan)
             replay()
         except RuntimeError as error:
@@ -182,7 +194,7 @@ class DecodeGraphs:
         return expected
 
     def _fail_size(self, bucket: _Bucket, error: RuntimeError) -> None:
-        size = len(bucket.batch.context_lens)
+        size = bucket.inputs.shape[1]
         self._recorder = None  # a broken capture may leave its memory pool unusable
         # Ending a capture can raise an error of its own, on top of the one that broke it.
         if any(isinstance(cause, torch.OutOfMemoryError) for cause in (error, error.__context__)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, compress, takewhile
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -25,10 +25,6 @@ class StepInputs:
     query_starts: tuple[int, ...]
     context_lens: tuple[int, ...]
 
-    @property
-    def has_unread_ids(self) -> bool:
-        return bool(self.tokens[0].min() < 0)
-
     def to(self, device: torch.device) -> tuple[Tensor, PagedBatch]:
         """`tokens` and the batch, in two transfers."""
         count = len(self.context_lens)
@@ -42,54 +38,51 @@ class StepInputs:
 
 
 class InputTables:
-    """The running sequences' block tables, by slot. A decode step writes one entry for each sequence."""
+    """The running sequences' block tables, by slot. A decode step writes only the entries that are new."""
 
     def __init__(self) -> None:
         self._pages = np.zeros((0, 0), dtype=np.int32)  # entries past a sequence's end are 0
-        self._ntk_levels = np.zeros(0, dtype=np.int64)
-        self._prompt_lengths = np.zeros(0, dtype=np.int64)
-        self._answer_shifts = np.zeros(0, dtype=np.int64)  # an answer token's position, less its index
 
     def lay_out(self, chunks: Sequence[Chunk]) -> StepInputs:
-        sequences, starts, stops, admitted = zip(*chunks)
-        width = max([len(sequence.pages) for sequence in sequences])
-        slots = np.array([sequence.slot for sequence in sequences])
-        self._reserve(int(slots.max()) + 1, width)
-        for sequence in compress(sequences, admitted):
-            self._admit(sequence)
-        first, lengths = np.array(starts), np.subtract(stops, starts)
-        # A running sequence gains a page only to hold a chunk's first token.
-        self._pages[slots, first // PAGE_SIZE] = [c.sequence.pages[c.start // PAGE_SIZE] for c in chunks]
+        columns: list[int] = []  # six numbers for each token
+        slots, query_starts, stops = [], [0], []
+        for sequence, start, stop, admitted in chunks:
+            if admitted or start % PAGE_SIZE == 0:
+                self._write(sequence, 0 if admitted else start // PAGE_SIZE)
+            if stop - start == 1 and start >= sequence.prompt_length:
+                cache_slot = sequence.pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE
+                prompt = sequence.request.prompt
+                position = prompt.next_position + start - sequence.prompt_length
+                columns += (sequence.token_ids[start], cache_slot, prompt.ntk_level, *(position,) * 3)
+            else:
+                columns += self._prefill(sequence, start, stop).T.ravel().tolist()
+            slots.append(sequence.slot)
+            query_starts.append(query_starts[-1] + stop - start)
+            stops.append(stop)
+        tokens = np.array(columns, dtype=np.int64).reshape(-1, 6).T
+        table = self._pages[:, : -(-max(stops) // PAGE_SIZE)][slots]
+        return StepInputs(tokens, table, tuple(query_starts), tuple(stops))
 
-        query_starts = (0, *accumulate(lengths.tolist()))
-        owners = slots.repeat(lengths)
-        indices = np.arange(len(owners)) + (first - query_starts[:-1]).repeat(lengths)
-        tokens = np.empty((6, len(owners)), dtype=np.int64)
-        tokens[0] = [token for sequence, start, stop, _ in chunks for token in sequence.token_ids[start:stop]]
-        tokens[1] = self._pages[owners, indices // PAGE_SIZE] * PAGE_SIZE + indices % PAGE_SIZE
-        tokens[2] = self._ntk_levels[owners]
-        tokens[3:] = indices + self._answer_shifts[owners]
-        for row in np.flatnonzero(first < self._prompt_lengths[slots]):
-            positions = sequences[row].request.prompt.positions_of(starts[row], stops[row])
-            tokens[3:, query_starts[row] : query_starts[row + 1]] = positions
-        return StepInputs(tokens, self._pages[slots, :width], query_starts, stops)
+    def _prefill(self, sequence: TokenSequence, start: int, stop: int) -> np.ndarray:
+        prompt, tokens = sequence.request.prompt, np.empty((6, stop - start), dtype=np.int64)
+        page, offset = np.divmod(np.arange(start, stop), PAGE_SIZE)
+        tokens[0] = sequence.token_ids[start:stop]
+        tokens[1] = self._pages[sequence.slot, page] * PAGE_SIZE + offset
+        tokens[2] = prompt.ntk_level
+        tokens[3:] = prompt.positions_of(start, stop)
+        return tokens
 
-    def _admit(self, sequence: TokenSequence) -> None:
-        slot, prompt = sequence.slot, sequence.request.prompt
-        self._pages[slot] = 0
-        self._pages[slot, : len(sequence.pages)] = sequence.pages
-        self._ntk_levels[slot] = prompt.ntk_level
-        self._prompt_lengths[slot] = len(prompt)
-        self._answer_shifts[slot] = prompt.next_position - len(prompt)
-
-    def _reserve(self, slots: int, width: int) -> None:
-        if slots > len(self._pages) or width > self._pages.shape[1]:
-            more = [(0, max(0, 2 * wanted - held)) for wanted, held in zip((slots, width), self._pages.shape)]
+    def _write(self, sequence: TokenSequence, first: int) -> None:
+        """Copy a sequence's pages from the `first` on."""
+        slot, count = sequence.slot, len(sequence.pages)
+        if slot >= len(self._pages) or count > self._pages.shape[1]:
+            more = [
+                (0, max(0, 2 * wanted - held)) for wanted, held in zip((slot + 1, count), self._pages.shape)
+            ]
             self._pages = np.pad(self._pages, more)
-            self._ntk_levels, self._prompt_lengths, self._answer_shifts = (
-                np.pad(column, more[0])
-                for column in (self._ntk_levels, self._prompt_lengths, self._answer_shifts)
-            )
+        if not first:
+            self._pages[slot] = 0
+        self._pages[slot, first:count] = sequence.pages[first:]
 
 
 def fill_unread_ids(tokens: Tensor, sampled: Tensor) -> None:

@@ -32,6 +32,8 @@ class Job(Sequence):
         self._stop_reason: int | str | None = None
         self._tokenizer = tokenizer
         self._text = Detokenizer(request.params.stop or ())
+        # Where nobody watches the text, it is made in one go at the end, which costs the steps less.
+        self._detokenizes_live = bool(request.params.stop) or request.on_update is not None
 
     def is_tapped(self, index: int, kind: type[Tap] = Tap) -> bool:
         """Whether a tap of that kind, in the decoder, covers the token."""
@@ -46,9 +48,7 @@ class Job(Sequence):
         return self.finish_reason is None and stop == len(self.token_ids)
 
     def is_done(self, stop: int) -> bool:
-        """After the step that computed up to `stop`. To capture the last token takes one step more."""
-        if self.finish_reason is None:
-            return False
+        """Once the answer has ended, after a step up to `stop`. A capture of its last token takes another."""
         return stop == len(self) or (bool(self.sampled) and not self.is_tapped(len(self) - 1, Capture))
 
     def expect(self, row: int) -> None:
@@ -60,23 +60,24 @@ class Job(Sequence):
         del self.token_ids[self.num_given + len(self.sampled) :]
 
     def append(self, token: Scored) -> None:
-        request, params = self.request, self.request.params
-        self._first_token_at = self._first_token_at or perf_counter()
-        index = self.num_given + len(self.sampled)
+        request, sampled = self.request, self.sampled
+        if not sampled:
+            self._first_token_at = perf_counter()
+        index = self.num_given + len(sampled)
         self.token_ids[index : index + 1] = (token.token_id,)
-        self.sampled.append(token)
+        sampled.append(token)
         text = ""
         if token.token_id in request.stop_token_ids:
-            self.finish_reason = "stop"
-            self._stop_reason = token.token_id if token.token_id in (params.stop_token_ids or ()) else None
-        elif not (params.skip_special_tokens and self._tokenizer.is_special(token.token_id)):
-            data = self._tokenizer.token_bytes(token.token_id)
-            text = self._text.add(data, may_stop=len(self.sampled) > params.min_tokens)
+            named = token.token_id in (request.params.stop_token_ids or ())
+            self.finish_reason, self._stop_reason = "stop", token.token_id if named else None
+        elif self._detokenizes_live:
+            text = self._text.add(self._bytes_of(token), may_stop=len(sampled) > request.params.min_tokens)
             if self._text.stopped_by is not None:
                 self.finish_reason, self._stop_reason = "stop", self._text.stopped_by
-        if self.finish_reason is None and len(self.sampled) >= request.max_tokens:
+        if self.finish_reason is None and len(sampled) >= request.max_tokens:
             self.finish_reason = "length"
-        self._notify(text, token)
+        if self.finish_reason is not None or request.on_update is not None:
+            self._notify(text, token)
 
     def abort(self) -> None:
         answering, self.finish_reason = self.finish_reason is None, "abort"
@@ -103,9 +104,17 @@ class Job(Sequence):
             },
         )
 
+    def _bytes_of(self, token: Scored) -> bytes:
+        if self.request.params.skip_special_tokens and self._tokenizer.is_special(token.token_id):
+            return b""
+        return self._tokenizer.token_bytes(token.token_id)
+
     def _notify(self, text: str, token: Scored | None) -> None:
         if self.finish_reason is not None:
             self.drop_unread()
+            if not self._detokenizes_live:
+                stops = self.request.stop_token_ids
+                self._text.add(b"".join(self._bytes_of(t) for t in self.sampled if t.token_id not in stops))
             text += self._text.flush()
         if self.request.on_update is not None:
             self.request.on_update(Update(self.request.sample, text, token, self.finish_reason))

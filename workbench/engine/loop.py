@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
 from time import perf_counter
 from typing import TypeVar
@@ -254,8 +254,8 @@ class Engine:
     def _check_finite(self, chunks: Sequence[Chunk[Job]], tokens: Mapping[Job, Scored]) -> None:
         """NaN fails the whole step: through masked attention it reaches earlier tokens, and shared pages."""
         scores = [(job, s) for job, _, _, _ in chunks if not job.sampled for s in job.scores.values()]
-        for job, scored in *tokens.items(), *scores:
-            if math.isnan(scored.logprob):
+        for job, scored in chain(tokens.items(), scores):
+            if scored.logprob != scored.logprob:
                 raise _NotFiniteError(self._not_finite(job))
 
     def _advance(self, job: Job, stop: int, token: Scored | None) -> None:
@@ -266,11 +266,12 @@ class Engine:
             if token is not None:
                 job.suspect = False
                 job.append(token)
-            outcome: Completion | BaseException | None = job.completion() if job.is_done(stop) else None
+            if job.finish_reason is None or not job.is_done(stop):
+                return
+            outcome: Completion | BaseException = job.completion()
         except BaseException as error:
             outcome = error
-        if outcome is not None:
-            self._finish(job, outcome)
+        self._finish(job, outcome)
 
     def _finish(self, job: Job, outcome: Completion | BaseException) -> None:
         del self._jobs[job.future]

@@ -77,7 +77,7 @@ class Runner:
             if job.wants_token(stop):
                 jobs.append(job)
                 rows.append(end - 1)
-        if len(rows) < len(hidden):
+        if len(rows) < hidden.shape[0]:
             hidden = hidden.index_select(0, upload(rows, np.int64, self.device))
         summaries = self.choose(hidden, jobs) if jobs else None
         if self.device.type == "cpu":
@@ -105,7 +105,7 @@ class Runner:
         graphs = self.graphs if all(map(_is_plain_decode, chunks)) else None
         if graphs is not None and not graphs.serves(len(chunks)):
             graphs = None
-        sampled = self._sampled if inputs.has_unread_ids else None
+        sampled = self._sampled if self.overlaps else None
         if isinstance(graphs, DecodeGraphs):
             return graphs.run(self._decode, inputs, sampled)
         tokens, batch = inputs.to(self.device)
@@ -206,6 +206,6 @@ class Runner:
 def _is_plain_decode(chunk: Chunk[Job]) -> bool:
     """One token, past the prompt and so past every picture, that no tap covers."""
     job, start, stop, _ = chunk
-    if stop - start > 1 or start < len(job.request.prompt.token_ids):
+    if stop - start > 1 or start < job.prompt_length:
         return False
     return job.tapper is None or not job.is_tapped(start)

@@ -57,16 +57,18 @@ class Scheduler(Generic[S]):
         chunks: list[Chunk[S]] = []
         budget, preemptions = self.max_tokens, self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
-            length = len(sequence.token_ids)
-            if not budget or sequence.num_computed == length:
+            start, length = sequence.num_computed, len(sequence.token_ids)
+            if not budget or start == length:
                 continue
             if length > len(sequence.pages) * self.page_size and not self._add_page(sequence):
                 break
-            chunks.append(chunk := self._advance(sequence, budget, False))
-            budget -= chunk.stop - chunk.start
+            stop = length if length <= start + budget else start + budget
+            chunks.append(self._advance(sequence, stop, False))
+            budget -= stop - start
         while budget and self.preemptions == preemptions and self._admit():
-            chunks.append(chunk := self._advance(self.running[-1], budget, True))
-            budget -= chunk.stop - chunk.start
+            sequence = self.running[-1]
+            chunks.append(self._advance(sequence, min(len(sequence), sequence.num_computed + budget), True))
+            budget -= chunks[-1].stop - chunks[-1].start
         return chunks
 
     def restart(self, pool: BlockPool) -> None:
@@ -104,9 +106,8 @@ class Scheduler(Generic[S]):
         self.running.append(self.waiting.popleft())
         return True
 
-    def _advance(self, sequence: S, budget: int, admitted: bool) -> Chunk[S]:
-        start = sequence.num_computed
-        sequence.num_computed = stop = min(len(sequence.token_ids), start + budget)
+    def _advance(self, sequence: S, stop: int, admitted: bool) -> Chunk[S]:
+        start, sequence.num_computed = sequence.num_computed, stop
         if self.caching and stop // self.page_size > sequence.num_published:
             self._publish(sequence, stop)
         return Chunk(sequence, start, stop, admitted)

@@ -19,6 +19,7 @@ class Sequence:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.token_ids = [*request.prompt.token_ids, *request.forced][: request.read_until]
+        self.prompt_length = len(request.prompt)
         self.num_given = len(self.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `pages`
         self.num_cached: int | None = None  # how many the prefix cache supplied at first admission

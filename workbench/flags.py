@@ -29,7 +29,7 @@ def mapping(text: str) -> dict[str, Any]:
 
 MODEL_FLAGS: Flags = {
     "dtype": (str, "auto, float32, float16 or bfloat16"),
-    "device": (str, "auto, cpu, cuda or cuda:N"),
+    "device": (str, "auto, cpu, cuda, cuda:N or mps"),
     "revision": (str, "a branch, tag or commit on the hub"),
     "kernels": (str, "auto, reference or triton"),
     "max_model_len": (int, "the context, in tokens"),

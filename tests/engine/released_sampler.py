@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.transfer import upload
+from workbench.layers.transfer import upload
 
 # Below this, dividing by the temperature overflows, and the draw is the argmax anyway.
 _GREEDY_BELOW = 1e-5

@@ -9,6 +9,7 @@ from tests.support.cases import texture, user
 from workbench import LLM
 from workbench.engine import config
 from workbench.models.tower import VisionTower
+from workbench.runtime import core
 
 
 def about(picture, question="What is this?", **settings):
@@ -113,3 +114,11 @@ def test_the_pictures_of_one_step_are_encoded_together_and_each_once(llm, monkey
     assert [result.timings["encode"] > 0 for result in results] == [True] * 3 + [False] * 2
     llm.reset_prefix_cache()
     assert total(llm.chat(talks[2], GREEDY)[0]) == pytest.approx(total(results[2]), abs=1e-4)
+
+
+def test_an_idle_model_gives_up_its_cache_to_one_that_would_not_fit(llm, qwen_folder, monkeypatch):
+    [first], call = llm.generate(ids(100), GREEDY), llm._runtime.engine.call
+    monkeypatch.setattr(core, "free_memory", lambda _: (0 if call(lambda r: r.cache.pages) else 2**34, 2**34))
+    LLM(qwen_folder, device="cpu").close()
+    [again] = llm.generate(ids(100), GREEDY)
+    assert (again.num_cached_tokens, again.text) == (0, first.text)

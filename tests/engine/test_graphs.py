@@ -68,6 +68,8 @@ def test_a_failed_capture_costs_one_batch_size_and_a_lack_of_memory_is_retried(
     recorder, params = Failing(error), [replace(GREEDY, max_tokens=count) for count in (4, 14, 18)]
     with with_graphs(qwen_folder, "cpu", recorder) as llm, pytest.warns(UserWarning, match="Batches of 2"):
         assert_same(llm, qwen, [ids(5, seed) for seed in range(3)], params)
+        llm._runtime.why_no_graphs = None
+        assert ("not for batches of 2 (broken)" in llm.explain()) == (2 not in recorded)
     assert recorder.recorded == recorded
 
 

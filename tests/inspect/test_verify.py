@@ -171,7 +171,8 @@ def test_another_size_stops_the_comparison(own, monkeypatch):
 
 
 def test_a_repetition_penalty_that_is_not_applied(shapes, monkeypatch):
-    monkeypatch.setattr(sampler, "_penalise", lambda logits, jobs: logits)
+    write = sampler.Sampler._write_history
+    monkeypatch.setattr(sampler.Sampler, "_write_history", lambda *a: (write(*a), a[0]._history.zero_())[0])
     assert shapes.ask(PICTURE, PROMPT, repetition_penalty=3).verify().first_divergence == "answer"
 
 

@@ -24,6 +24,7 @@ from workbench.engine.request import Completion, Request, Scored
 from workbench.engine.runner import Runner
 from workbench.engine.scheduler import Chunk, Scheduler
 from workbench.errors import EngineError
+from workbench.models.loader import lacks_bfloat16
 from workbench.models.tokenizer import Tokenizer
 from workbench_kernels import PAGE_SIZE
 
@@ -308,9 +309,7 @@ class Engine:
         if job.shareable < len(job):
             return "The logits are not finite after an edit: make the edit smaller."
         if self._runner.dtype == torch.float16:
-            device = self._runner.device
-            lacks_bfloat16 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
-            wider = "'float32'" if lacks_bfloat16 else "'bfloat16' or 'float32'"
+            wider = "'float32'" if lacks_bfloat16(self._runner.device) else "'bfloat16' or 'float32'"
             return f"The logits are not finite: float16 overflowed. Load with dtype={wider}."
         return "The logits are not finite: the weights may be damaged, so download them again."
 

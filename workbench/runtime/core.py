@@ -7,6 +7,7 @@ import os
 import random
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,7 @@ from workbench.engine.parallel.runner import LeadRunner
 from workbench.engine.parallel.workers import Setup, Workers
 from workbench.engine.replay import DecodeReplay, why_no_replay
 from workbench.engine.runner import Runner
-from workbench.errors import InputError
+from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
 from workbench.models.checkpoint import Checkpoint
 from workbench.models.loader import load_model, load_ops, parse_dtype, settle_dtype
@@ -32,6 +33,8 @@ from workbench.models.shards import plan_shards
 from workbench.params import SamplingParams
 from workbench.runtime.prompting import PromptBuilder
 from workbench_kernels import KERNEL_SETS
+
+_LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
 
 class Runtime:
@@ -72,7 +75,7 @@ class Runtime:
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
         wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
-        check_fit(Load(family, config, self.scheme, wanted_dtype, self.device), *free_memory(self.device))
+        _make_room(Load(family, config, self.scheme, wanted_dtype, self.device))
         self.workers = self._start_workers(devices, wanted_dtype, kernels)
         try:
             runner = self._load(wanted_dtype, kernels)
@@ -82,6 +85,7 @@ class Runtime:
             if self.workers is not None:
                 self.workers.close()
             raise
+        _LOADED.add(self)
         self._stop_engine = weakref.finalize(self, _stop, self.engine, self.workers)
 
     def _start_workers(
@@ -162,6 +166,15 @@ class Runtime:
             torch.cuda.empty_cache()
         elif self.device.type == "mps":
             torch.mps.empty_cache()
+
+
+def _make_room(load: Load) -> None:
+    """Refuse a model that does not fit, even once idle models have given up their cached prompts."""
+    if not load.fits(*free_memory(load.device)):
+        for other in [other for other in _LOADED if other.device == load.device]:
+            with suppress(EngineError):  # it is closed
+                other.engine.release_cache()
+    check_fit(load, *free_memory(load.device))
 
 
 def _stop(engine: Engine, workers: Workers | None) -> None:

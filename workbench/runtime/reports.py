@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.engine.graphs import DecodeGraphs
 from workbench.engine.kv_cache import bytes_per_token
 from workbench.prompt import Visual
 from workbench.runtime.core import Runtime
@@ -111,9 +112,14 @@ def explain(runtime: Runtime) -> Explanation:
         lines.append(
             f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {dealt}"
         )
-    reason = runtime.why_no_graphs
+    reason, graphs = runtime.why_no_graphs, None
     if reason is None and not runtime.engine.closed:
-        reason = runtime.engine.call(lambda runner: runner.graphs.failure if runner.graphs else None)
+        graphs = runtime.engine.call(lambda runner: runner.graphs)
+        reason = graphs.failure if graphs else None
     name = "Step replay" if runtime.device.type == "cpu" else "CUDA graphs"
-    lines.append(f"{name}: off ({reason})" if reason else f"{name}: on, for decode steps without taps")
+    lines.append(f"{name}: off ({reason})" if reason else f"{name}: on, for decode steps that no tap covers")
+    if isinstance(graphs, DecodeGraphs):
+        lines += [
+            f"  but not for batches of {size} ({why})" for size, why in dict(graphs.failed_sizes).items()
+        ]
     return Explanation("\n".join(lines))

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo lab test lint
+.PHONY: demo lab test lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/workbench demo --out demo.html
@@ -18,6 +18,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the caller's own Python and packages: it installs nothing, and needs no network.
+gpu-check:
+	@PYTHONPATH="kernels$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m workbench doctor --gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

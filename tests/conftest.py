@@ -1,7 +1,7 @@
 import os
+from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support import checkpoints
 from tests.support.oracle import Oracle
@@ -10,11 +10,17 @@ from workbench import LLM
 SCHEDULING = (os.sched_getscheduler(0), os.sched_getparam(0)) if hasattr(os, "sched_getscheduler") else None
 
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run each test of tests/gpu once, on the CPU")
+    parser.addoption("--shard", default="1/1", metavar="K/N", help="run the Kth of N parts of tests/gpu")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports no other tests, since a machine with a card may lack their extras."""
+    here = Path(__file__).parent
+    if config.option.markexpr == "gpu" and collection_path.parent == here and collection_path.name != "gpu":
+        return True
+    return None
 
 
 @pytest.fixture(autouse=True)

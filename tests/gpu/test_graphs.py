@@ -19,25 +19,26 @@ def test_a_graph_recorded_on_a_short_prompt_holds_past_8192_tokens_and_at_the_co
     )
 
 
-def test_every_batch_size_down_from_nine_across_page_edges(qwen_folder, qwen):
-    graph_cases.check_every_batch_size_down_from_nine_across_page_edges(qwen_folder, qwen, "cuda")
+def test_every_batch_size_down_from_nine_across_page_edges(qwen_folder, qwen, device):
+    graph_cases.check_every_batch_size_down_from_nine_across_page_edges(qwen_folder, qwen, device)
 
 
-def test_graphs_are_recorded_again_when_the_cache_grows(qwen_folder, qwen, monkeypatch):
-    graph_cases.check_graphs_are_recorded_again_when_the_cache_grows(qwen_folder, qwen, "cuda", monkeypatch)
+def test_graphs_are_recorded_again_when_the_cache_grows(qwen_folder, qwen, monkeypatch, device):
+    graph_cases.check_graphs_are_recorded_again_when_the_cache_grows(qwen_folder, qwen, device, monkeypatch)
 
 
-def test_two_engines_record_graphs_side_by_side(qwen_folder, qwen):
+def test_two_engines_record_graphs_side_by_side(qwen_folder, qwen, device):
     prompts = [ids(5 + row, row) for row in range(9)]
     params = [replace(GREEDY, max_tokens=3 + 2 * row) for row in range(9)]
     with (
-        with_graphs(qwen_folder, "cuda") as first,
-        with_graphs(qwen_folder, "cuda") as second,
+        with_graphs(qwen_folder, device) as first,
+        with_graphs(qwen_folder, device) as second,
         ThreadPoolExecutor(2) as callers,
     ):
         list(callers.map(lambda llm: assert_same(llm, qwen, prompts, params), [first, second]))
 
 
-def test_enforce_eager_turns_graphs_off(qwen_folder):
-    with LLM(qwen_folder, device="cuda", enforce_eager=True) as llm:
-        assert "CUDA graphs: off (enforce_eager=True)" in llm.explain()
+def test_enforce_eager_turns_graphs_off(qwen_folder, device):
+    with LLM(qwen_folder, device=device, enforce_eager=True) as llm:
+        name = "CUDA graphs" if device == "cuda" else "Step replay"
+        assert f"{name}: off (enforce_eager=True)" in llm.explain()

@@ -10,8 +10,8 @@ from workbench_kernels.contract import OP_NAMES
 pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda")
-DTYPES = ["float32", "float16", "bfloat16"]
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
+DTYPES = ["bfloat16", "float16", "float32"]
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "penalise", "draw"}
 
 
 def served_by(ops, backend):
@@ -21,15 +21,18 @@ def served_by(ops, backend):
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_every_kernel_survives_the_self_check_on_a_card(dtype):
-    assert served_by(select_ops(CUDA, dtype), "triton") == TRITON_OPS
+    from workbench_kernels.triton import offer
+
+    assert served_by(select_ops(CUDA, dtype), "triton") == offer(CUDA, dtype).keys() >= TRITON_OPS
 
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_on_a_card(dtype, name):
+def test_on_a_card(dtype, name, device):
     # With no self-check, the reference cannot stand in for a faulty kernel.
-    device, dtype = torch.device("cuda", 0), getattr(torch, dtype)
-    run_case(name, select_ops(device, dtype, "triton", self_check=False), device, dtype)
+    device, dtype = torch.device(device), getattr(torch, dtype)
+    kernels = "triton" if device.type == "cuda" else "reference"
+    run_case(name, select_ops(device, dtype, kernels, self_check=False), device, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -8,6 +8,7 @@ from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import long_text, one_picture, several_turns, texture, user
 from tests.support.checkpoints import build_qwen2_vl
 from tests.support.families import BUILDERS
+from tests.support.oracle import Oracle
 from tests.support.quantized import SIZES
 from tests.support.scenes import find_task
 from workbench import LLM, iou
@@ -16,12 +17,12 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("enforce_eager", [True, False])
-def test_a_card_agrees_with_the_reference_ops_on_the_cpu(qwen_folder, tmp_path, enforce_eager):
+def test_a_card_agrees_with_the_reference_ops_on_the_cpu(qwen_folder, tmp_path, enforce_eager, device):
     conversations = [case(tmp_path) for case in (one_picture, several_turns, long_text)]
     with LLM(qwen_folder, device="cpu", kernels="reference") as plain:
         expected = plain.chat(conversations, GREEDY)
-    with LLM(qwen_folder, device="cuda", dtype="float32", enforce_eager=enforce_eager) as llm:
-        assert "paged_attention   triton" in llm.explain()
+    with LLM(qwen_folder, device=device, dtype="float32", enforce_eager=enforce_eager) as llm:
+        assert device == "cpu" or "paged_attention   triton" in llm.explain()
         for result, wanted in zip(llm.chat(conversations, GREEDY), expected):
             assert result.outputs[0].token_ids == wanted.outputs[0].token_ids
             assert result.outputs[0].cumulative_logprob == pytest.approx(
@@ -29,16 +30,18 @@ def test_a_card_agrees_with_the_reference_ops_on_the_cpu(qwen_folder, tmp_path, 
             )
 
 
-def test_a_card_agrees_with_transformers(qwen_folder, qwen_oracle):
+def test_a_card_agrees_with_transformers(qwen_folder, device):
+    pytest.importorskip("torchvision", reason="transformers' processor needs torchvision")
+    qwen_oracle = Oracle(qwen_folder)
     messages = [user("Which way does the red stone move?")]
     batch = qwen_oracle.processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-    with LLM(qwen_folder, device="cuda", dtype="float32") as llm:
+    with LLM(qwen_folder, device=device, dtype="float32") as llm:
         assert_agrees(llm.generate(batch, GREEDY)[0], qwen_oracle.generate(messages, STEPS))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-def test_the_shapes_model_finds_boxes_on_a_card(dtype):
-    with LLM("shapes", device="cuda", dtype=dtype) as llm:
+def test_the_shapes_model_finds_boxes_on_a_card(dtype, device):
+    with LLM("shapes", device=device, dtype=dtype) as llm:
         scores = []
         for picture, prompt, shape in map(find_task, range(20)):
             result = llm.ask(picture, prompt)
@@ -51,9 +54,12 @@ def test_the_shapes_model_finds_boxes_on_a_card(dtype):
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_every_family_agrees_with_the_cpu(name, tmp_path):
+def test_every_family_agrees_with_the_cpu(name, tmp_path, device):
     folder = BUILDERS[name](tmp_path)
-    with LLM(folder, device="cpu") as cpu, LLM(folder, device="cuda", dtype="float32") as card:
+    with (
+        LLM(folder, device="cpu", kernels="reference") as cpu,
+        LLM(folder, device=device, dtype="float32") as card,
+    ):
         wanted, got = (
             llm.ask(texture(300, 200), "What is this?", max_tokens=4, ignore_eos=True) for llm in (cpu, card)
         )
@@ -64,6 +70,6 @@ def test_every_family_agrees_with_the_cpu(name, tmp_path):
         torch.testing.assert_close(got.attention(0).weights, wanted.attention(0).weights, atol=1e-3, rtol=0)
 
 
-def test_4_bit_float16_errs_no_more_than_twice_what_transformers_does(tmp_path):
+def test_4_bit_float16_errs_no_more_than_twice_what_transformers_does(tmp_path, device):
     source = build_qwen2_vl(tmp_path / "source", tied=False, **SIZES)
-    check_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path, "cuda")
+    check_float16_errs_no_more_than_twice_what_transformers_does(source, tmp_path, device)

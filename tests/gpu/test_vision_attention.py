@@ -20,6 +20,8 @@ CUDA = torch.device("cuda")
 def test_on_a_card(function, geometry, dtype):
     if function is flash.with_flash_attn:
         pytest.importorskip("flash_attn")
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("flash attention needs compute capability 8.0")
     arguments = Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
     assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", arguments)
 

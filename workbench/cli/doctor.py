@@ -1,8 +1,9 @@
 """Report the environment and check each kernel, for a bug report. Exits with 1 if a check fails."""
 
 import argparse
-from typing import Any
+from pathlib import Path
 
+from workbench.checks import check_number
 from workbench.cli import flags
 from workbench.errors import InputError
 
@@ -19,33 +20,49 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--reference", metavar="FOLDER", help="the weights for transformers: a 4-bit model's dequantised copy"
     )
     flags.add_flags(parser, "engine, with --verify", flags.MODEL_FLAGS)
+    gpu = parser.add_argument_group("the full check of a card, which `make gpu-check` runs")
+    gpu.add_argument("--gpu", action="store_true", help="answer, verify, run the GPU tests and benchmark")
+    gpu.add_argument("--rehearse", action="store_true", default=None, help="run the same steps on the CPU")
+    gpu.add_argument("--minutes", type=float, help="the time for all of it (default: 8)")
+    gpu.add_argument("--out", type=Path, help="the report (default: gpu-check.md)")
 
 
 def run(args: argparse.Namespace) -> int:
-    from workbench import samples
-    from workbench.doctor.environment import hardware, software
-    from workbench.doctor.kernels import check_kernels
-
     if args.model is None and flags.given(args, flags.MODEL_FLAGS):
         raise InputError("Engine flags apply to the checkpoint under test: add --verify MODEL.")
     if args.model is None and args.reference is not None:
         raise InputError("--reference is what a checkpoint is compared with: add --verify MODEL.")
-    for name, value in {"hardware": hardware(), **software()}.items():
-        print(f"{name:<16}{value}")
-    print()
-    healthy = True
-    for line, ok in check_kernels():
-        print(line)
-        healthy &= ok
+    return 0 if (_check_card(args) if args.gpu else _check_installation(args)) else 1
+
+
+def _check_installation(args: argparse.Namespace) -> bool:
+    import torch
+
+    from workbench.doctor import steps
+    from workbench.doctor.environment import describe
+
+    for name in "rehearse", "minutes", "out":
+        if getattr(args, name) is not None:
+            raise InputError(f"--{name} applies to the full check of a card: add --gpu.")
+    print(f"{describe()}\n")
+    healthy = steps.kernels("cpu", *["cuda:0"] * torch.cuda.is_available())
     if args.model is not None:
         with flags.load_llm(args) as llm:
             print(f"\n{llm.explain()}\n")
-            budget: dict[str, Any] = {"max_pixels": 256 * 28 * 28}
-            sized = budget.keys() <= llm._runtime.family.media_settings["image"]
-            asked = llm.ask(
-                samples.photo("chelsea"), "What is this?", max_tokens=8, **budget if sized else {}
-            )
-            report = asked.verify(reference=args.reference)
-        print(report)
-        healthy &= report.ok
-    return 0 if healthy else 1
+            healthy &= steps.verify_on_a_photo(llm, args.reference)
+    return healthy
+
+
+def _check_card(args: argparse.Namespace) -> bool:
+    if args.model is not None:
+        raise InputError("--gpu uses the bundled model: run --verify MODEL as a command of its own.")
+    minutes = 8 if args.minutes is None else check_number("--minutes", args.minutes, 1)
+    out = flags.check_output(args.out or Path("gpu-check.md"), (".md",))
+    try:
+        from workbench.doctor.gpu import gpu_check
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This Python lacks {error.name}. The check needs torch, triton, transformers, pillow, psutil "
+            "and pytest: install them, or name another Python with `make gpu-check PYTHON=...`."
+        ) from error
+    return gpu_check(out, minutes, bool(args.rehearse))

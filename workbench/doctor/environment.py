@@ -15,6 +15,7 @@ import workbench
 _PACKAGES = (
     *("torch", "torchvision", "transformers", "triton", "flash-attn", "numba", "numpy"),
     *("pillow", "pillow-heif", "av", "decord", "gradio", "jupyterlab", "ipywidgets", "fastapi", "ray"),
+    "pytest",
 )
 
 
@@ -44,4 +45,11 @@ def software() -> dict[str, str]:
             found[package] = version(package)
         except PackageNotFoundError:
             found[package] = "not installed"
+    driver = Path("/proc/driver/nvidia/version")
+    if driver.exists() and (number := re.search(r"\s(\d+\.\d+(\.\d+)?)\s", driver.read_text())):
+        found["NVIDIA driver"] = number[1]
     return found
+
+
+def describe() -> str:
+    return "\n".join(f"{name:<16}{value}" for name, value in {"hardware": hardware(), **software()}.items())

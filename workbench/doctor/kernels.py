@@ -10,14 +10,13 @@ from workbench_kernels import select_ops
 from workbench_kernels.selfcheck import check_ops
 
 
-def check_kernels() -> Iterator[tuple[str, bool]]:
+def check_kernels(device: torch.device) -> Iterator[tuple[str, bool]]:
     """Lines of a report, each with whether all is well."""
-    targets = [(torch.device("cpu"), torch.float32)]
-    if torch.cuda.is_available():
-        targets += [
-            (torch.device("cuda", 0), dtype) for dtype in (torch.bfloat16, torch.float16, torch.float32)
-        ]
-    for device, dtype in targets:
+    dtypes = [torch.float32]
+    if device.type == "cuda":
+        has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+        dtypes = [*[torch.bfloat16] * has_bfloat16, torch.float16, torch.float32]
+    for dtype in dtypes:
         yield f"Kernels on {device} in {str(dtype).removeprefix('torch.')}", True
         # With its own check on, selection would swap a wrong kernel for the reference and so hide it.
         ops = select_ops(device, dtype, self_check=False)

@@ -2,6 +2,7 @@
 
 import html
 import re
+import subprocess
 import sys
 
 import nbformat
@@ -39,8 +40,20 @@ CLAIMS = {
         r"(only pair \d: right and left ?){4}",
     ],
     "6-why-two-runs-differ": [r" and -0\.", "first jumps at: vision block 0", "Agrees with transformers"],
+    "7-colab": [
+        r"7B-Instruct-AWQ \S+ \S+ yes Qwen/Qwen2-VL-7B-Instruct \S+ \S+ no",
+        r"shapes on cpu",
+        r"Box\(label='blue triangle'",
+        "Attention for",
+    ],
 }
 ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling")
+
+
+@pytest.fixture(autouse=True)
+def _no_card(monkeypatch):
+    """With one, the Colab notebook would download a Qwen model."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 def code_cells(notebook):
@@ -102,3 +115,45 @@ def test_it_runs_on_a_qwen_checkpoint(name, qwen_folder, tmp_path, monkeypatch):
             assert qwen_folder.name in repr(llm)
     finally:
         InteractiveShell.clear_instance()
+
+
+def run_the_install_cell(repository, folder, monkeypatch):
+    """As on Colab, where the package is absent. git really runs, and pip's arguments are returned."""
+    source, run, installs = (
+        code_cells(nbformat.read(FOLDER / "7-colab.ipynb", 4))[0].source,
+        subprocess.run,
+        [],
+    )
+
+    def without_pip(command, **options):
+        if "pip" in command:
+            installs.append(command[-1])
+            command = ["true"]
+        return run(command, **options)
+
+    with monkeypatch.context() as patch:
+        patch.chdir(folder)
+        patch.setitem(sys.modules, "workbench", None)
+        patch.setattr(subprocess, "run", without_pip)
+        exec(source.replace('REPOSITORY = ""', f"REPOSITORY = {repository!r}"), {})
+    return installs
+
+
+def test_colab_asks_for_the_repository(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="Set REPOSITORY"):
+        run_the_install_cell("", tmp_path, monkeypatch)
+
+
+def test_colab_installs_from_a_folder_or_a_git_url(tmp_path, monkeypatch):
+    origin = tmp_path / "my clone"
+    subprocess.run(["git", "init", "-q", origin], check=True)
+    assert run_the_install_cell(str(origin), tmp_path, monkeypatch) == [f"{origin}[reference]"]
+    clone = tmp_path / "vlm-workbench"
+    for _ in range(2):  # again, as after a failed install
+        assert run_the_install_cell(origin.as_uri(), tmp_path, monkeypatch) == [f"{clone}[reference]"]
+    assert (clone / ".git").is_dir()
+
+
+def test_colab_shows_why_the_install_failed(tmp_path, monkeypatch):
+    with pytest.raises(RuntimeError, match="does not appear to be a git repository"):
+        run_the_install_cell((tmp_path / "absent").as_uri(), tmp_path, monkeypatch)

@@ -63,7 +63,7 @@ def test_the_rehearsal_passes_with_the_extras_hidden(bare, tmp_path):
         "shapes on cpu",
         "peak is on the shape",
         "install torchvision",
-        torch.__version__,
+        torch.__version__.partition("+")[0],
     ):
         assert text in report
 

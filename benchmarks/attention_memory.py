@@ -19,7 +19,7 @@ from tests.support.cases import texture
 from tests.support.checkpoints import build_qwen2_vl
 from workbench import LLM
 from workbench.engine.runner import Runner
-from workbench.inspect.maps import METHODS
+from workbench.inspect.attention.combine import METHODS
 from workbench.layers.step import Step
 
 HEADS = {"2B": (12, 2), "7B": (28, 4)}  # query and KV heads, of 128 channels, in each of 28 layers

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from workbench import LLM
-from workbench.inspect.maps import METHODS, on_box
+from workbench.inspect.attention.combine import METHODS, on_box
 from workbench.samples import scenes
 
 SIDE = 512

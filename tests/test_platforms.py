@@ -14,8 +14,8 @@ from tests.support.cases import texture
 from tests.support.families import BUILDERS
 from workbench.layers.parameter import allocate
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
-from workbench.models.loader import build_model, expected_precision, load_ops
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.loader import build_model, expected_precision, load_ops
 from workbench.models.registry import family_of
 from workbench.runtime import core
 

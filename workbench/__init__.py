@@ -14,24 +14,24 @@ _EXPORTS = {
     "Result": "result",
     "SamplingParams": "params",
     "Video": "media",
-    "ablate": "inspect.edits",
-    "capture": "inspect.capture",
+    "ablate": "inspect.edits.interventions",
+    "capture": "inspect.tensors.capture",
     "compare": "notebook",
-    "diff": "inspect.diff",
+    "diff": "inspect.compare.diff",
     "explore": "notebook",
-    "hook": "inspect.edits",
+    "hook": "inspect.edits.interventions",
     "iou": "grounding",
-    "knockout": "inspect.edits",
+    "knockout": "inspect.edits.interventions",
     "load_image": "media",
     "load_ipython_extension": "notebook",
     "load_run": "sweep",
     "load_video": "media",
-    "occlude": "inspect.edits",
+    "occlude": "inspect.edits.interventions",
     "panel": "webui",
-    "patch": "inspect.edits",
+    "patch": "inspect.edits.interventions",
     "process_vision_info": "media",
     "serve": "server",
-    "steer": "inspect.edits",
+    "steer": "inspect.edits.interventions",
 }
 __all__ = [*_EXPORTS, "samples"]
 
@@ -42,14 +42,14 @@ if TYPE_CHECKING:
     from workbench.grounding import Box as Box
     from workbench.grounding import Point as Point
     from workbench.grounding import iou as iou
-    from workbench.inspect.capture import capture as capture
-    from workbench.inspect.diff import diff as diff
-    from workbench.inspect.edits import ablate as ablate
-    from workbench.inspect.edits import hook as hook
-    from workbench.inspect.edits import knockout as knockout
-    from workbench.inspect.edits import occlude as occlude
-    from workbench.inspect.edits import patch as patch
-    from workbench.inspect.edits import steer as steer
+    from workbench.inspect.compare.diff import diff as diff
+    from workbench.inspect.edits.interventions import ablate as ablate
+    from workbench.inspect.edits.interventions import hook as hook
+    from workbench.inspect.edits.interventions import knockout as knockout
+    from workbench.inspect.edits.interventions import occlude as occlude
+    from workbench.inspect.edits.interventions import patch as patch
+    from workbench.inspect.edits.interventions import steer as steer
+    from workbench.inspect.tensors.capture import capture as capture
     from workbench.llm import LLM as LLM
     from workbench.media import Video as Video
     from workbench.media import load_image as load_image

@@ -16,7 +16,7 @@ from workbench.engine.config import EngineConfig
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import DEFAULT_MODEL
+from workbench.models.loading.checkpoint import DEFAULT_MODEL
 from workbench.params import SamplingParams
 from workbench.result import Result, Stream
 from workbench.runtime.core import Runtime
@@ -165,7 +165,7 @@ class LLM:
 
     def calibrate_heads(self, examples: Any, **options: Any) -> Any:
         """Choose the heads for `r.attention(method="heads")`. See docs/attention.md."""
-        from workbench.inspect.calibration import calibrate_heads
+        from workbench.inspect.attention.calibration import calibrate_heads
 
         return calibrate_heads(self._runtime, examples, **options)
 
@@ -221,7 +221,7 @@ class LLM:
 
     def _answer(self, queries: list[Query], progress: bool = False, capture: Captures = ()) -> list[Result]:
         if capture:
-            from workbench.inspect.capture import run_capturing
+            from workbench.inspect.tensors.capture import run_capturing
 
             return [Result(run) for run in run_capturing(self._runtime, queries, capture, progress)]
         return [Result(run) for run in run_all(self._runtime, queries, progress)]

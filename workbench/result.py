@@ -14,21 +14,21 @@ from torch import Tensor
 from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
-from workbench.inspect.activations import Tokens, activations
-from workbench.inspect.attention import Attention, Words, attention
-from workbench.inspect.capture import captured
-from workbench.inspect.confidence import Confidence, confidence
+from workbench.inspect.attention.decoder import Attention, Words, attention
+from workbench.inspect.attention.tower import Place, patch_attention
+from workbench.inspect.compare.verify import verify
+from workbench.inspect.compare.verify_report import Verification
+from workbench.inspect.edits.rerun import control, rerun
+from workbench.inspect.edits.scan import Scan, scan
 from workbench.inspect.layout import Layout, backdrops, layout_of
-from workbench.inspect.lens import Lens, lens
-from workbench.inspect.patches import Place, patch_attention
-from workbench.inspect.rerun import control, rerun
-from workbench.inspect.scan import Scan, scan
-from workbench.inspect.score import Scores, score
 from workbench.inspect.selection import Selection, media_of, select_media
-from workbench.inspect.verify import verify
-from workbench.inspect.verify_report import Verification
+from workbench.inspect.tensors.activations import Tokens, activations
+from workbench.inspect.tensors.capture import captured
+from workbench.inspect.tensors.confidence import Confidence, confidence
+from workbench.inspect.tensors.lens import Lens, lens
+from workbench.inspect.tensors.score import Scores, score
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
-from workbench.runtime.answer import Spelling, regions_of
+from workbench.runtime.answer import TokenOffsets, regions_of
 from workbench.runtime.run import Run
 from workbench.runtime.streaming import Streamer
 from workbench.viz import draw_boxes, html
@@ -80,7 +80,7 @@ class Result:
     @property
     def tokens(self) -> list[str]:
         """The text of each answer token, special ones included."""
-        return Spelling(self._run.runtime.tokenizer, self._run.answer_ids).pieces
+        return TokenOffsets(self._run.runtime.tokenizer, self._run.answer_ids).pieces
 
     @cached_property
     def boxes(self) -> list[Box]:

@@ -14,14 +14,14 @@ from tests.kernels.triton_launches import recorded_launches
 from tests.support.cases import moving_texture, texture
 from workbench import SamplingParams
 from workbench.bench.shapes import SHAPES, write_metadata
-from workbench.engine.blocks import BlockPool
 from workbench.engine.job import Job
 from workbench.engine.request import Request
 from workbench.engine.runner import Runner
-from workbench.engine.scheduler import Scheduler
+from workbench.engine.scheduling.blocks import BlockPool
+from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.layers.parameter import allocate
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.runtime.parsing import from_question

@@ -12,9 +12,9 @@ from tests.support.quantized import SIZES, edit_config, quantize
 from workbench import LLM, InputError
 from workbench.bench.shapes import write_metadata
 from workbench.engine.config import EngineConfig
-from workbench.engine.memory import Load, check_fit
-from workbench.layers.int4_formats import Scheme
-from workbench.models.checkpoint import Checkpoint
+from workbench.engine.memory import LoadPlan, check_fit
+from workbench.layers.quantized.int4_formats import Scheme
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of
 
 GIB = 2**30
@@ -23,7 +23,7 @@ CPU, CARD = torch.device("cpu"), torch.device("cuda", 0)
 
 def load_of(folder, size, device=CARD, scheme=None, dtype=None, **settings):
     write_metadata(f"qwen2-vl-{size}", folder)
-    return Load(family_of(Checkpoint.find(folder)), EngineConfig(**settings), scheme, dtype, device)
+    return LoadPlan(family_of(Checkpoint.find(folder)), EngineConfig(**settings), scheme, dtype, device)
 
 
 def advice(load, gib):
@@ -43,7 +43,7 @@ def test_the_estimate_of_the_weights_is_what_loading_takes(tmp_path, method, dty
     folder = quantize(folder, tmp_path / "packed", method)[0] if method else folder
     with LLM(folder, device="cpu", dtype=dtype) as llm:
         runtime = llm._runtime
-        load = Load(runtime.family, runtime.config, runtime.scheme, getattr(torch, dtype, None), CPU)
+        load = LoadPlan(runtime.family, runtime.config, runtime.scheme, getattr(torch, dtype, None), CPU)
         assert load.need.weights == runtime.weight_bytes
 
 
@@ -79,7 +79,7 @@ def test_advice_names_only_what_helps(tmp_path):
 def test_four_bits_are_not_advised_for_a_family_that_refuses_them(tmp_path):
     folder = BUILDERS["qwen"](tmp_path)
     edit_config(folder, hidden_size=4096, intermediate_size=22016, num_hidden_layers=32)
-    text = advice(Load(family_of(Checkpoint.find(folder)), EngineConfig(), None, None, CARD), 8)
+    text = advice(LoadPlan(family_of(Checkpoint.find(folder)), EngineConfig(), None, None, CARD), 8)
     assert "tensor_parallel_size=2" in text and "4-bit" not in text
 
 

@@ -14,22 +14,22 @@ from tests.kernels.triton_launches import recorded_launches
 from tests.support.cases import texture
 from workbench import SamplingParams
 from workbench.bench.shapes import write_metadata
-from workbench.engine.blocks import BlockPool
 from workbench.engine.inputs import StepInputs
 from workbench.engine.job import Job
 from workbench.engine.parallel.group import Group
-from workbench.engine.parallel.runner import LeadRunner, Order, WorkerRunner
+from workbench.engine.parallel.runner import LeadRunner, WorkerRunner, WorkerStep
 from workbench.engine.parallel.step import TapPlan
 from workbench.engine.request import Request, Scored
-from workbench.engine.scheduler import Scheduler
-from workbench.layers.int4_formats import Scheme
+from workbench.engine.scheduling.blocks import BlockPool
+from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.layers.parameter import allocate
+from workbench.layers.quantized.int4_formats import Scheme
 from workbench.layers.step import Tapped
 from workbench.layers.tapping import Tapper
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.quantization import use_int4
 from workbench.models.model import Model
-from workbench.models.quantization import use_int4
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.runtime.parsing import from_question
@@ -142,6 +142,6 @@ def test_ranks_with_unequal_heads_gather_long_attention_rows_in_step(tmp_path):
     for shard, group in zip(shards, groups):
         with recorded_launches():
             worker = WorkerRunner(*runner_parts(family, shard, torch.device("meta")))
-            worker.follow(Order(inputs, 200, False, TapPlan.of([tapped], 1)), group)
+            worker.follow(WorkerStep(inputs, 200, False, TapPlan.of([tapped], 1)), group)
     rows = [shape[0] for _, shape, *_ in groups[0].calls if shape[1:] == (28, tokens)]
     assert groups[0].calls == groups[1].calls and len(rows) > 1 and sum(rows) == tokens

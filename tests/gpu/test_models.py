@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.models.int4_cases import check_float16_errs_no_more_than_twice_what_transformers_does
+from tests.models.loading.int4_cases import check_float16_errs_no_more_than_twice_what_transformers_does
 from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import long_text, one_picture, several_turns, texture, user
 from tests.support.checkpoints import build_qwen2_vl

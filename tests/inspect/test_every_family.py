@@ -7,8 +7,8 @@ from tests.support.agreement import stats
 from tests.support.cases import moving_texture, texture
 from tests.support.families import BUILDERS
 from workbench import LLM
-from workbench.inspect.answer_maps import answer_maps
-from workbench.inspect.rows import GENERIC_PROMPT, generic_row
+from workbench.inspect.attention.answer_maps import answer_maps
+from workbench.inspect.attention.rows import GENERIC_PROMPT, generic_row
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen"])

@@ -91,7 +91,7 @@ def test_a_new_process_uses_the_cache_forks_and_exits():
     log = run_python(
         """
 import os, threading, time, torch
-from workbench_kernels.cpu.linear import linear
+from workbench_kernels.cpu.matmul.linear import linear
 torch.set_num_threads(2)
 x, weight = torch.ones(1, 512), torch.ones(2048, 512).bfloat16()
 def right():

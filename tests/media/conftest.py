@@ -8,7 +8,7 @@ import pytest
 def awkward(tmp_path_factory):
     """The folder of awkward files."""
     pytest.importorskip("av")
-    from tests.support.awkward_media import write_media
+    from tests.support.awkward.media import write_media
 
     folder = tmp_path_factory.mktemp("awkward")
     write_media(folder)

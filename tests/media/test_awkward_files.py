@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.awkward_scene import BAR_PER_SECOND, BAR_START, SAMPLE_POINTS
+from tests.support.awkward.scene import BAR_PER_SECOND, BAR_START, SAMPLE_POINTS
 from workbench.errors import InputError
 from workbench.media import Budget, MediaOptions, fit_image, fit_video, load_image, load_video, media_kind
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from workbench.media import load_video, process_vision_info, resize_image, smart_resize
 from workbench.media.options import MediaOptions
-from workbench.media.sampling import Timeline, sample_frames
+from workbench.media.video.sampling import Timeline, sample_frames
 
 reference = pytest.importorskip("qwen_vl_utils.vision_process")
 

@@ -15,9 +15,9 @@ from tests.support.oracle import Oracle
 from tests.support.quantized import DECODER, edit_config, quantize
 from workbench.bench.shapes import write_metadata
 from workbench.engine.config import EngineConfig
-from workbench.engine.memory import Load, check_fit
-from workbench.models import loader
-from workbench.models.checkpoint import Checkpoint
+from workbench.engine.memory import LoadPlan, check_fit
+from workbench.models.loading import loader
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of
 from workbench.runtime import core
 from workbench_kernels import select_ops
@@ -92,7 +92,7 @@ def test_one_old_card_puts_every_rank_in_float16(cards, qwen_folder, monkeypatch
 def test_a_t4_is_never_advised_bfloat16(cards, tmp_path):
     write_metadata("qwen2-vl-2b", tmp_path)
     edit_config(tmp_path, torch_dtype="float32", dtype="float32")
-    load = Load(family_of(Checkpoint.find(tmp_path)), EngineConfig(), None, None, CARD)
+    load = LoadPlan(family_of(Checkpoint.find(tmp_path)), EngineConfig(), None, None, CARD)
     with pytest.raises(wb.InputError, match="dtype='float16'"):
         check_fit(load, 8 * 2**30, 8 * 2**30)
 

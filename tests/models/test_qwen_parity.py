@@ -16,7 +16,7 @@ from tests.support.oracle import Oracle
 from workbench import LLM, process_vision_info
 from workbench.engine.inputs import InputTables
 from workbench.engine.kv_cache import bytes_per_token
-from workbench.engine.scheduler import Scheduler
+from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.prompt import Prompt
 
 GIVEN = os.environ.get("WORKBENCH_PARITY_MODEL")

@@ -18,11 +18,11 @@ from tests.support.cases import moving_texture, texture, user
 from tests.support.published import PUBLISHED, needs_published
 from tests.support.qwen_vl_chat import build_qwen_vl, build_recorded, recorded_cases
 from workbench import LLM, InputError
-from workbench.engine.scheduler import Scheduler
+from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.layers.vision import VisionPass
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
-from workbench.models.loader import load_model
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.loader import load_model
 from workbench.models.registry import family_of
 from workbench_kernels import select_ops
 

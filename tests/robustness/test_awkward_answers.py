@@ -13,7 +13,7 @@ from PIL import Image
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.agreement import GREEDY, stats
-from tests.support.awkward_scene import SAMPLE_POINTS
+from tests.support.awkward.scene import SAMPLE_POINTS
 from tests.support.cases import texture, user
 from tests.support.scenes import find_task
 from workbench import LLM, InputError, iou, samples

@@ -18,7 +18,7 @@ from tests.support.cases import texture, user
 from workbench import LLM, EngineError
 from workbench.engine import config, kv_cache
 from workbench.engine.runner import Runner
-from workbench.engine.scheduler import Scheduler
+from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.models.tower import VisionTower
 from workbench.runtime.parsing import from_messages
 from workbench.runtime.run import Run

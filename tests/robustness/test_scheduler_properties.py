@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM
-from workbench.engine.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.job import Job
 from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.request import Request
-from workbench.engine.scheduler import Scheduler
-from workbench.engine.sequence import Sequence
+from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
+from workbench.engine.scheduling.scheduler import Scheduler
+from workbench.engine.scheduling.sequence import Sequence
 from workbench.prompt import Prompt, Span, View, Visual
 from workbench.runtime.parsing import from_messages
 from workbench.runtime.run import Run

@@ -75,7 +75,7 @@ def test_a_cluster_that_counts_the_callers_card_loads_on_the_others(shapes, rows
 def test_the_callers_engine_leaves_what_killed_a_worker_and_stops_when_closed(shapes):
     endless = {"max_tokens": 2000, "ignore_eos": True}
     deadly, harmless = (
-        distributed._Parcel([distributed.Task(name, (), "Hello", endless)], deaths)
+        distributed.TaskBatch([distributed.Task(name, (), "Hello", endless)], deaths)
         for name, deaths in (("deadly", 1), ("harmless", 0))
     )
     engine, queue = distributed._OwnEngine(shapes._runtime, ()), deque([deadly, harmless])

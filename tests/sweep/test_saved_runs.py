@@ -15,10 +15,10 @@ from safetensors.torch import load_file, save_file
 
 import workbench as wb
 from tests.support.agreement import stats
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.samples import shapes_model
 from workbench.sweep import driver
-from workbench.sweep.provenance import fingerprint
+from workbench.sweep.storage.provenance import fingerprint
 
 BUDGETS = [16 * 28 * 28, 36 * 28 * 28]
 AXES = {"max_pixels": BUDGETS, "temperature": [0, 1.0], "max_tokens": 30}

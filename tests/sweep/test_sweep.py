@@ -14,7 +14,7 @@ from tests.support.agreement import stats
 from tests.support.scenes import find_task
 from workbench.prompt import Visual
 from workbench.samples import scenes, write_clip
-from workbench.sweep import local
+from workbench.sweep.executors import local
 
 BUDGETS = [16 * 28 * 28, 64 * 28 * 28]
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import workbench as wb
 from tests.support.agreement import stats
-from tests.support.awkward_media import write_media
+from tests.support.awkward.media import write_media
 from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.scenes import find_task
 

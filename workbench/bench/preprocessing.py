@@ -21,7 +21,7 @@ class OurReader:
     """It ends with hashed uint8 pixels: the tower normalises them and cuts patches on the device."""
 
     def __init__(self, folder: str) -> None:
-        from workbench.models.checkpoint import Checkpoint
+        from workbench.models.loading.checkpoint import Checkpoint
         from workbench.models.registry import family_of
 
         self.family = family_of(Checkpoint.find(folder))

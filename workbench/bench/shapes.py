@@ -61,10 +61,10 @@ def write_random_weights(folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from workbench.layers.slots import slots_of
-    from workbench.models.checkpoint import Checkpoint
+    from workbench.layers.weight_loading import weight_loaders_of
+    from workbench.models.loading.checkpoint import Checkpoint
+    from workbench.models.loading.quantization import read_scheme, use_int4
     from workbench.models.model import Model
-    from workbench.models.quantization import read_scheme, use_int4
     from workbench.models.registry import family_of
 
     family = family_of(Checkpoint.find(folder))
@@ -75,7 +75,7 @@ def write_random_weights(folder: Path) -> None:
     if scheme := read_scheme(family.checkpoint):
         use_int4(model, scheme, lambda stem: stem.startswith("model.layers."))
         noise = noise.half()  # as in the releases
-    slots = slots_of(model)
+    slots = weight_loaders_of(model)
     shard: dict[str, torch.Tensor] = {}
     files: dict[str, str] = {}
     for index, (name, slot) in enumerate(slots.items(), 1):

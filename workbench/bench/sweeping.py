@@ -16,7 +16,7 @@ from workbench.checks import check_int
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.media import load_image
-from workbench.models.checkpoint import LAPTOP_MODEL
+from workbench.models.loading.checkpoint import LAPTOP_MODEL
 from workbench.runtime.core import Runtime
 
 PROMPTS = (

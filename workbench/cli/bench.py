@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace, scratch: Path) -> Table:
     from workbench.bench import generation, preprocessing, scaling, sweeping
-    from workbench.models.checkpoint import LAPTOP_MODEL
+    from workbench.models.loading.checkpoint import LAPTOP_MODEL
 
     settings, model = flags.given(args, flags.MODEL_FLAGS), args.model
     if args.suite == "sweep":

@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from workbench.llm import LLM
-    from workbench.models.checkpoint import LAPTOP_MODEL
+    from workbench.models.loading.checkpoint import LAPTOP_MODEL
     from workbench.samples import photo, scenes
     from workbench.viz import html
 

@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> Sweep:
     from workbench.media import resolve
-    from workbench.sweep.dataset import read_dataset
+    from workbench.sweep.datasets.rows import read_dataset
     from workbench.sweep.plan import plan_sweep
 
     lists = {"prompt": args.prompt, "system": args.system, **flags.given(args, _AXES)}

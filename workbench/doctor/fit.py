@@ -11,10 +11,10 @@ import torch
 
 from workbench.bench.shapes import write_metadata
 from workbench.engine.config import EngineConfig, free_memory
-from workbench.engine.memory import Load
+from workbench.engine.memory import LoadPlan
 from workbench.errors import InputError
-from workbench.models.checkpoint import Checkpoint
-from workbench.models.quantization import read_scheme
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.quantization import read_scheme
 from workbench.models.registry import family_of
 from workbench.viz import html
 
@@ -86,7 +86,7 @@ def which_models_fit(*models: str | os.PathLike[str]) -> Fit:
 
     def estimate(model: str, shape: str | None, checkpoint: Checkpoint) -> Estimate:
         # bfloat16 takes the same room.
-        load = Load(family_of(checkpoint), config, read_scheme(checkpoint), torch.float16, device)
+        load = LoadPlan(family_of(checkpoint), config, read_scheme(checkpoint), torch.float16, device)
         return Estimate(model, shape, load.need.weights, load.need.total, load.fits(free, total))
 
     estimates = []

@@ -13,7 +13,7 @@ from workbench.doctor.kernels import check_kernels
 from workbench.doctor.processes import CANNOT_RUN
 from workbench.errors import InputError
 from workbench.grounding import iou
-from workbench.inspect.maps import on_box
+from workbench.inspect.attention.combine import on_box
 from workbench.llm import LLM
 from workbench.result import Result
 from workbench.samples import scenes

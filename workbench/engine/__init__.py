@@ -1,1 +1,1 @@
-"""Continuous batching over a paged KV cache. `blocks`, `sequence` and `scheduler` use no torch."""
+"""Continuous batching over a paged KV cache."""

@@ -9,10 +9,10 @@ import psutil
 import torch
 
 from workbench.checks import check_bool, check_int, check_names, check_number
-from workbench.engine.blocks import SPARE_PAGES
 from workbench.engine.kv_cache import bytes_per_token
+from workbench.engine.scheduling.blocks import SPARE_PAGES
 from workbench.errors import InputError
-from workbench.models.quantization import METHODS
+from workbench.models.loading.quantization import METHODS
 from workbench.models.spec import DecoderSpec
 from workbench_kernels import PAGE_SIZE
 

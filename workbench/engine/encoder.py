@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from workbench.engine.encoder_cache import EncoderCache
-from workbench.engine.in_flight import EncodeTiming, Mark
+from workbench.engine.in_flight import DeviceTime, EncodeTiming
 from workbench.engine.job import Job
 from workbench.models.tower import VisionTower
 from workbench_kernels import Ops
@@ -48,15 +48,15 @@ class Encoder:
 
     def _encode_tapped(self, job: Job, media: int) -> None:
         """A tapped tower has to run, and what it makes may be edited, so it bypasses the cache both ways."""
-        visual, began = job.request.prompt.spans[media].visual, Mark(self._device)
+        visual, began = job.request.prompt.spans[media].visual, DeviceTime(self._device)
         job.features[media] = self._tower.encode(visual, self._ops, self._dtype, job.tapper, media)
-        self._timings.append(EncodeTiming(began, Mark(self._device), {job: 1.0}))
+        self._timings.append(EncodeTiming(began, DeviceTime(self._device), {job: 1.0}))
         self.visuals_encoded += 1
 
     def _encode_together(self, pictures: Sequence[Sequence[tuple[Job, int]]]) -> None:
         """Each picture is given by the jobs that want it. The first of them is booked its time."""
         visuals = [job.request.prompt.spans[media].visual for (job, media), *_ in pictures]
-        began, tokens = Mark(self._device), sum(visual.num_tokens for visual in visuals)
+        began, tokens = DeviceTime(self._device), sum(visual.num_tokens for visual in visuals)
         encoded = self._tower.encode_many(visuals, self._ops, self._dtype)
         shares: dict[Job, float] = defaultdict(float)
         for users, visual, features in zip(pictures, visuals, encoded):
@@ -64,5 +64,5 @@ class Encoder:
             shares[users[0][0]] += visual.num_tokens / tokens
             for job, media in users:
                 job.features[media] = features
-        self._timings.append(EncodeTiming(began, Mark(self._device), shares))
+        self._timings.append(EncodeTiming(began, DeviceTime(self._device), shares))
         self.visuals_encoded += len(visuals)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from workbench.engine.job import Job
 from workbench.engine.request import Scored
-from workbench.engine.scheduler import Chunk
+from workbench.engine.scheduling.scheduler import Chunk
 
 
-class Mark:
+class DeviceTime:
     """The moment at which the device gets through all the work that it has been given so far."""
 
     def __init__(self, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class Mark:
         if self._event is not None:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: Mark) -> float:
+    def seconds_since(self, earlier: DeviceTime) -> float:
         """Both must have been reached."""
         if self._event is None or earlier._event is None:
             return self._time - earlier._time
@@ -39,8 +39,8 @@ class Mark:
 
 @dataclass(frozen=True)
 class EncodeTiming:
-    began: Mark
-    ended: Mark
+    began: DeviceTime
+    ended: DeviceTime
     shares: Mapping[Job, float]  # of that time
 
 
@@ -61,7 +61,7 @@ class InFlight:
         self._timings = timings
         # The copy is queued now, ahead of the next step's work. From a card it goes to pinned memory.
         self._summaries = None if summaries is None else summaries.to("cpu", non_blocking=summaries.is_cuda)
-        self._copied = Mark(device)
+        self._copied = DeviceTime(device)
 
     def wait(self) -> None:
         self._copied.wait()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from workbench.engine.scheduler import Chunk
-from workbench.engine.sequence import Sequence as TokenSequence
+from workbench.engine.scheduling.scheduler import Chunk
+from workbench.engine.scheduling.sequence import Sequence as TokenSequence
 from workbench.layers.transfer import upload
 from workbench_kernels import PAGE_SIZE, PagedBatch
 

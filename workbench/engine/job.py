@@ -10,7 +10,7 @@ from torch import Tensor
 
 from workbench.engine.detokenizer import Detokenizer
 from workbench.engine.request import Completion, FinishReason, Request, Scored, Update
-from workbench.engine.sequence import Sequence
+from workbench.engine.scheduling.sequence import Sequence
 from workbench.layers.tapping import Tapper
 from workbench.models.tokenizer import Tokenizer
 from workbench.taps import Capture, Tap

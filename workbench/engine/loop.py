@@ -16,15 +16,15 @@ from typing import TypeVar
 
 import torch
 
-from workbench.engine.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.config import Capacity, EngineConfig
 from workbench.engine.in_flight import InFlight
 from workbench.engine.job import Job
 from workbench.engine.request import Completion, Request, Scored
 from workbench.engine.runner import Runner
-from workbench.engine.scheduler import Chunk, Scheduler
+from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
+from workbench.engine.scheduling.scheduler import Chunk, Scheduler
 from workbench.errors import EngineError
-from workbench.models.loader import lacks_bfloat16
+from workbench.models.loading.loader import lacks_bfloat16
 from workbench.models.tokenizer import Tokenizer
 from workbench_kernels import PAGE_SIZE
 

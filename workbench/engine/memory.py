@@ -12,12 +12,12 @@ import torch
 from workbench.engine.config import KV_SHARE, EngineConfig
 from workbench.engine.kv_cache import bytes_per_token
 from workbench.errors import InputError
-from workbench.layers.int4_formats import Scheme
 from workbench.layers.parameter import allocate
+from workbench.layers.quantized.int4_formats import Scheme
 from workbench.models.family import Family
-from workbench.models.loader import DTYPES, expected_precision, lacks_bfloat16
+from workbench.models.loading.loader import DTYPES, expected_precision, lacks_bfloat16
+from workbench.models.loading.quantization import use_int4
 from workbench.models.model import Model
-from workbench.models.quantization import use_int4
 from workbench.models.shards import Shard, plan_shards
 
 # Without max_model_len the context shrinks to the room that there is, but less than this is of no use.
@@ -27,7 +27,7 @@ _RANK_COUNTS = (2, 4, 8, 16)
 
 
 @dataclass(frozen=True)
-class Need:
+class MemoryEstimate:
     """Bytes on the fullest card, or in all on a CPU. The tower's work on a picture is left out."""
 
     weights: int
@@ -39,7 +39,7 @@ class Need:
 
 
 @dataclass(frozen=True)
-class Load:
+class LoadPlan:
     """One way to load a model."""
 
     family: Family
@@ -53,13 +53,13 @@ class Load:
         return self.config.max_model_len or min(self.family.spec.context, _LEAST_CONTEXT)
 
     @cached_property
-    def need(self) -> Need:
+    def need(self) -> MemoryEstimate:
         needs = [
             self._need(shard) for shard in plan_shards(self.family.spec, self.config.tensor_parallel_size)
         ]
         if self.device.type == "cuda":
             return max(needs, key=lambda need: need.total)
-        return Need(sum(need.weights for need in needs), sum(need.working for need in needs))
+        return MemoryEstimate(sum(need.weights for need in needs), sum(need.working for need in needs))
 
     def fits(self, free: int, total: int) -> bool:
         try:
@@ -67,10 +67,10 @@ class Load:
         except InputError:  # the model cannot be cut that way
             return False
 
-    def changed(self, **settings: Any) -> Load:
+    def changed(self, **settings: Any) -> LoadPlan:
         return replace(self, config=replace(self.config, **settings))
 
-    def _need(self, shard: Shard) -> Need:
+    def _need(self, shard: Shard) -> MemoryEstimate:
         spec, config = self.family.spec, self.config
         precision = expected_precision(self.family.checkpoint, self.dtype, self.device)
         # The layers are all alike, so one stands for the rest.
@@ -86,10 +86,10 @@ class Load:
         step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
         # Unless it is given a size, the cache gets only its share of what the weights leave.
         working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
-        return Need(model.nbytes + (spec.layers - 1) * layer, working)
+        return MemoryEstimate(model.nbytes + (spec.layers - 1) * layer, working)
 
 
-def check_fit(load: Load, free: int, total: int) -> None:
+def check_fit(load: LoadPlan, free: int, total: int) -> None:
     """`free` and `total` are the device's bytes. Further cards are taken to be like the first."""
     need, room = load.need, min(free, int(total * load.config.gpu_memory_utilization))
     if need.total <= room:
@@ -106,7 +106,7 @@ def check_fit(load: Load, free: int, total: int) -> None:
     )
 
 
-def _remedies(load: Load, free: int, total: int) -> Iterator[str]:
+def _remedies(load: LoadPlan, free: int, total: int) -> Iterator[str]:
     """Each one is estimated in its turn, and named only if it fits."""
     releases = {"": load}
     if load.scheme is None and load.family.loads_int4:
@@ -135,7 +135,7 @@ def _remedies(load: Load, free: int, total: int) -> Iterator[str]:
             break
 
 
-def _longest_context(load: Load, free: int, total: int) -> int | None:
+def _longest_context(load: LoadPlan, free: int, total: int) -> int | None:
     """The largest power of two that fits."""
     context = 1 << (load.context - 1).bit_length() >> 1
     while context >= _LEAST_CONTEXT // 4:

@@ -19,7 +19,7 @@ from workbench.engine.kv_cache import KVCache
 from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Scored
 from workbench.engine.sampler import Sampler, summarise
-from workbench.engine.scheduler import Chunk
+from workbench.engine.scheduling.scheduler import Chunk
 from workbench.layers.rotary import Rotary
 from workbench.layers.step import Step, Tapped
 from workbench.layers.transfer import upload

@@ -9,9 +9,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.layers.cut import Cut
 from workbench.layers.parameter import unloaded
-from workbench.layers.slots import Loadable, Slot
+from workbench.layers.shard_range import ShardRange
+from workbench.layers.weight_loading import Loadable, WeightLoader
 from workbench_kernels import Ops
 
 
@@ -21,25 +21,25 @@ class Projection(Loadable):
     # Whether `forward` takes every rank's inputs, although the module holds the columns of only some.
     reads_whole = False
 
-    def __init__(self, inputs: Cut, parts: Mapping[str, Cut], bias: bool) -> None:
+    def __init__(self, inputs: ShardRange, parts: Mapping[str, ShardRange], bias: bool) -> None:
         super().__init__()
         self.inputs = inputs
         self.parts = dict(parts)  # by sibling name, or under "" if the module is stored under its own
         self.outputs = sum(part.size for part in parts.values())
         self.bias = unloaded(self.outputs) if bias else None
 
-    def stems(self, path: str) -> Iterator[tuple[str, Cut, slice]]:
+    def stems(self, path: str) -> Iterator[tuple[str, ShardRange, slice]]:
         """For each part: its stored name, the stored rows that are held, and where they lie here."""
         parent, start = path[: path.rfind(".") + 1], 0
         for name, part in self.parts.items():
             yield parent + name if name else path, part, slice(start, start + part.size)
             start += part.size
 
-    def slots(self, path: str) -> dict[str, Slot]:
+    def slots(self, path: str) -> dict[str, WeightLoader]:
         if self.bias is None:
             return {}
         return {
-            f"{stem}.bias": Slot((part.total,), partial(_copy_rows, self.bias[rows], part))
+            f"{stem}.bias": WeightLoader((part.total,), partial(_copy_rows, self.bias[rows], part))
             for stem, part, rows in self.stems(path)
         }
 
@@ -51,28 +51,31 @@ class Linear(Projection):
     """
 
     def __init__(
-        self, inputs: int | tuple[int, ...] | Cut, outputs: int | Cut | Mapping[str, int | Cut], bias: bool
+        self,
+        inputs: int | tuple[int, ...] | ShardRange,
+        outputs: int | ShardRange | Mapping[str, int | ShardRange],
+        bias: bool,
     ) -> None:
-        columns = Cut.of(math.prod(inputs) if isinstance(inputs, tuple) else inputs)
-        parts = {"": outputs} if isinstance(outputs, int | Cut) else outputs
-        super().__init__(columns, {name: Cut.of(size) for name, size in parts.items()}, bias)
+        columns = ShardRange.of(math.prod(inputs) if isinstance(inputs, tuple) else inputs)
+        parts = {"": outputs} if isinstance(outputs, int | ShardRange) else outputs
+        super().__init__(columns, {name: ShardRange.of(size) for name, size in parts.items()}, bias)
         self.stored_inputs = inputs if isinstance(inputs, tuple) else (columns.total,)
         self.weight = unloaded(self.outputs, columns.size)
 
     def forward(self, x: Tensor, ops: Ops, out_dtype: torch.dtype | None = None) -> Tensor:
         return ops.linear(x, self.weight, self.bias, out_dtype)
 
-    def slots(self, path: str) -> dict[str, Slot]:
+    def slots(self, path: str) -> dict[str, WeightLoader]:
         return super().slots(path) | {
-            f"{stem}.weight": Slot((part.total, *self.stored_inputs), partial(self._fill, rows, part))
+            f"{stem}.weight": WeightLoader((part.total, *self.stored_inputs), partial(self._fill, rows, part))
             for stem, part, rows in self.stems(path)
         }
 
-    def _fill(self, rows: slice, part: Cut, stored: Tensor) -> None:
+    def _fill(self, rows: slice, part: ShardRange, stored: Tensor) -> None:
         _copy_padded(self.weight[rows], stored.flatten(1)[part.held, self.inputs.held])
 
 
-def _copy_rows(target: Tensor, part: Cut, stored: Tensor) -> None:
+def _copy_rows(target: Tensor, part: ShardRange, stored: Tensor) -> None:
     _copy_padded(target, stored[part.held])
 
 

@@ -9,16 +9,16 @@ import numpy as np
 from PIL import Image
 
 from workbench.errors import InputError
-from workbench.media.clips import Clip, read_frames
-from workbench.media.colour import WHITE
-from workbench.media.image import load_image
+from workbench.media.images.colour import WHITE
+from workbench.media.images.loading import load_image
 from workbench.media.options import Budget, MediaOptions
-from workbench.media.reading import resolve_video, sample_source, with_clip
 from workbench.media.resize import resize_frame, resize_image, resize_picture
-from workbench.media.sampling import MIN_FRAMES, Sample, Timeline
 from workbench.media.sizing import Sizing, frame_sizing, picture_sizing, shrunk_sizing
-from workbench.media.source import MediaFile
-from workbench.media.video import Video
+from workbench.media.sources.files import MediaFile
+from workbench.media.video.clips import Clip, read_frames
+from workbench.media.video.frames import Video
+from workbench.media.video.reading import resolve_video, sample_source, with_clip
+from workbench.media.video.sampling import MIN_FRAMES, Sample, Timeline
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,13 +12,13 @@ from PIL import Image
 
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError, unknown_name
-from workbench.media import limits
 from workbench.media.fit import Fitted, fit_image, fit_video
-from workbench.media.image import load_image
+from workbench.media.images.loading import load_image
 from workbench.media.options import Budget, MediaOptions
-from workbench.media.reading import Kind
 from workbench.media.sizing import default_budget
-from workbench.media.video import Video
+from workbench.media.sources import limits
+from workbench.media.video.frames import Video
+from workbench.media.video.reading import Kind
 
 _KINDS: dict[str, Kind] = {
     "image": "image",

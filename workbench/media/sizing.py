@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 
 from workbench.errors import InputError
-from workbench.media import limits
 from workbench.media.options import Budget, MediaOptions
 from workbench.media.resize import smart_resize
+from workbench.media.sources import limits
 
 # qwen-vl-utils' defaults, in cells.
 _PICTURE_CELLS = (4, 16384)

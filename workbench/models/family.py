@@ -14,12 +14,12 @@ from PIL.Image import Image
 
 from workbench.grounding import Box, Point
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.weights import Stored, list_weights
 from workbench.models.spec import DecoderSpec
 from workbench.models.template import Turn, encode_chat
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
-from workbench.models.weights import Stored, list_weights
 from workbench.prompt import Kind, Visual
 
 

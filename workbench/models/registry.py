@@ -1,9 +1,9 @@
 """Which family serves a checkpoint."""
 
 from workbench.errors import InputError
-from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Family
 from workbench.models.idefics3.family import Idefics3
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_5_vl.family import Qwen25VL
 from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.qwen3_vl.family import Qwen3VL

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from workbench.errors import InputError
-from workbench.layers.cut import Cut
+from workbench.layers.shard_range import ShardRange
 from workbench.models.spec import DecoderSpec
 
 # Neurons are dealt in runs of the usual 4-bit group, which also keeps dense rows aligned.
@@ -19,9 +19,9 @@ class Shard:
     """Rank 0 also holds all that lies outside the decoder's layers."""
 
     rank: int
-    heads: Cut
-    kv_heads: Cut
-    neurons: Cut
+    heads: ShardRange
+    kv_heads: ShardRange
+    neurons: ShardRange
 
     @property
     def first_with_kv(self) -> bool:
@@ -41,7 +41,10 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
     else:
         # Several ranks each keep a copy of one KV head, and share out the query heads that read it.
         attention = [
-            (Cut(kv * group + q.start, kv * group + q.stop, spec.heads), Cut(kv, kv + 1, spec.kv_heads))
+            (
+                ShardRange(kv * group + q.start, kv * group + q.stop, spec.heads),
+                ShardRange(kv, kv + 1, spec.kv_heads),
+            )
             for kv, holders in enumerate(_deal(ranks, spec.kv_heads))
             for q in _deal(group, holders.size)
         ]
@@ -52,7 +55,7 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
     return [Shard(rank, *attention[rank], neurons[rank] * run) for rank in range(ranks)]
 
 
-def _deal(total: int, hands: int) -> list[Cut]:
+def _deal(total: int, hands: int) -> list[ShardRange]:
     """Near-equal runs. The first is never the larger, since rank 0 has more to hold."""
     edges = (total * hand // hands for hand in range(hands + 1))
-    return [Cut(start, stop, total) for start, stop in pairwise(edges)]
+    return [ShardRange(start, stop, total) for start, stop in pairwise(edges)]

@@ -32,7 +32,7 @@ class Turn:
     parts: tuple[Part, ...]
 
 
-class Shield:
+class SpecialTokenEscaper:
     """Lets users' text be joined with markup and still be read as text.
 
     `answer_markup` names the special tokens that the model writes in answers, such as box markers. They
@@ -74,7 +74,7 @@ def encode_chat(
     from jinja2 import TemplateError
     from transformers.utils.chat_template_utils import render_jinja_template
 
-    shield = Shield(tokenizer, answer_markup)
+    shield = SpecialTokenEscaper(tokenizer, answer_markup)
 
     def content(turn: Turn) -> list[dict[str, str]]:
         parts = []

@@ -10,7 +10,7 @@ from typing import Any
 import regex
 
 from workbench.errors import InputError
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
 
 # Byte-level BPE spells each byte with a printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

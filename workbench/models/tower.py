@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from workbench.layers.activation import Activation
-from workbench.layers.cut import Cut
 from workbench.layers.linear import Linear
+from workbench.layers.shard_range import ShardRange
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass
@@ -61,7 +61,7 @@ class MLP(nn.Module):
     def __init__(self, spec: TowerSpec, activation: Activation) -> None:
         super().__init__()
         self.activation = activation
-        neurons = Cut.aligned(spec.mlp_width)
+        neurons = ShardRange.aligned(spec.mlp_width)
         self.fc1 = Linear(spec.width, neurons, bias=True)
         self.fc2 = Linear(neurons, spec.width, bias=True)
 

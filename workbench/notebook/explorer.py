@@ -15,15 +15,15 @@ from torch import Tensor
 
 from workbench.checks import check_int
 from workbench.errors import EngineError, InputError
-from workbench.inspect.answer_maps import AnswerMaps, answer_maps
-from workbench.inspect.confidence import confidence
-from workbench.inspect.edits import run_of
+from workbench.inspect.attention.answer_maps import AnswerMaps, answer_maps
+from workbench.inspect.edits.interventions import run_of
 from workbench.inspect.layout import backdrops
 from workbench.inspect.overlay import shrunk, step_names
 from workbench.inspect.selection import Selection, select
+from workbench.inspect.tensors.confidence import confidence
 from workbench.notebook.still import Still
 from workbench.result import Result
-from workbench.runtime.answer import Spelling
+from workbench.runtime.answer import TokenOffsets
 from workbench.viz import heat, html
 from workbench.viz.canvas import rgb_copy
 
@@ -104,7 +104,7 @@ class Explorer(Still, anywidget.AnyWidget):
         if token is None:
             plain = (index for index in self._tokens if self._choices[index].text.strip()[:1].isalnum())
             return next(plain, self._tokens[0])
-        index = Spelling(self._run.runtime.tokenizer, self._run.answer_ids).select(token)[0]
+        index = TokenOffsets(self._run.runtime.tokenizer, self._run.answer_ids).select(token)[0]
         if index not in self._tokens:
             raise InputError(f"token={token!r} is token {index}, which tokens= leaves out: widen that.")
         return index

@@ -16,7 +16,7 @@ from workbench.models.tokenizer import Tokenizer
 from workbench.runtime.run import Run
 
 
-class Spelling:
+class TokenOffsets:
     """Tokens laid against their text, special tokens included."""
 
     def __init__(self, tokenizer: Tokenizer, token_ids: Sequence[int]) -> None:
@@ -84,7 +84,7 @@ def regions_of(run: Run, media: int = -1, sample: int = 0) -> list[Box | Point]:
     if not spans:
         return []
     media = check_int("media", media, -len(spans), len(spans) - 1) % len(spans)
-    spelling = Spelling(run.runtime.tokenizer, [token.token_id for token in tokens])
+    spelling = TokenOffsets(run.runtime.tokenizer, [token.token_id for token in tokens])
 
     def logprob(span: tuple[int, int] | None) -> float | None:
         return None if span is None else sum(tokens[index].logprob for index in spelling.tokens_of(*span))

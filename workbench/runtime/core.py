@@ -17,17 +17,17 @@ from workbench.checks import check_int, check_names
 from workbench.engine.config import Capacity, EngineConfig, free_memory, room_beside
 from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
-from workbench.engine.memory import Load, check_fit
+from workbench.engine.memory import LoadPlan, check_fit
 from workbench.engine.parallel.group import check_backend
 from workbench.engine.parallel.runner import LeadRunner
-from workbench.engine.parallel.workers import Setup, Workers
+from workbench.engine.parallel.workers import Workers, WorkerSetup
 from workbench.engine.replay import DecodeReplay, why_no_replay
 from workbench.engine.runner import Runner
 from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
-from workbench.models.checkpoint import Checkpoint
-from workbench.models.loader import load_model, load_ops, parse_dtype, settle_dtype
-from workbench.models.quantization import read_scheme
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.loader import load_model, load_ops, parse_dtype, settle_dtype
+from workbench.models.loading.quantization import read_scheme
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.params import SamplingParams
@@ -75,7 +75,7 @@ class Runtime:
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
         wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
-        _make_room(Load(family, config, self.scheme, wanted_dtype, self.device))
+        _make_room(LoadPlan(family, config, self.scheme, wanted_dtype, self.device))
         self.workers = self._start_workers(devices, wanted_dtype, kernels)
         try:
             runner = self._load(wanted_dtype, kernels)
@@ -98,7 +98,7 @@ class Runtime:
         threads = max(1, torch.get_num_threads() // len(devices))
         places = zip(self.shards[1:], devices[1:])
         return Workers(
-            [Setup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
+            [WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
         )
 
     def _load(self, dtype: torch.dtype | None, kernels: str) -> Runner:
@@ -168,7 +168,7 @@ class Runtime:
             torch.mps.empty_cache()
 
 
-def _make_room(load: Load) -> None:
+def _make_room(load: LoadPlan) -> None:
     """Refuse a model that does not fit, even once idle models have given up their cached prompts."""
     if not load.fits(*free_memory(load.device)):
         for other in [other for other in _LOADED if other.device == load.device]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench import media
 from workbench.checks import check_names
 from workbench.media import MediaOptions
-from workbench.media.source import MediaFile
+from workbench.media.sources.files import MediaFile
 from workbench.models.template import Turn
 from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.prompt import Kind, Prompt, Visual

@@ -15,10 +15,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from workbench.errors import InputError
-from workbench.media import limits
-from workbench.media.download import download, url_name
-from workbench.media.image import open_picture
-from workbench.media.source import MediaFile, resolve
+from workbench.media.images.loading import open_picture
+from workbench.media.sources import limits
+from workbench.media.sources.download import download, url_name
+from workbench.media.sources.files import MediaFile, resolve
 from workbench.prompt import Kind
 from workbench.server.settings import Settings
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
-from workbench.sweep.folder import Record, RunFolder
+from workbench.sweep.storage.folder import Record, RunFolder
 from workbench.viz import draw_boxes, html
 
 if TYPE_CHECKING:

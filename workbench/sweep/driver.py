@@ -12,19 +12,19 @@ from tqdm.auto import tqdm
 
 from workbench.checks import check_bool, check_int, check_names
 from workbench.errors import InputError
-from workbench.inspect.capture import declarations
+from workbench.inspect.tensors.capture import declarations
 from workbench.runtime.core import Runtime
-from workbench.sweep.answers import LiveCell
 from workbench.sweep.cell import Cell
-from workbench.sweep.effects import idle_axes
-from workbench.sweep.folder import Record, RunFolder, Scratch
-from workbench.sweep.local import Outcome, answer_all
+from workbench.sweep.executors.local import Outcome, answer_all
 from workbench.sweep.plan import Task, plan_sweep
-from workbench.sweep.provenance import describe_capture, describe_model, describe_session
 from workbench.sweep.results import Sweep
-from workbench.sweep.resume import take_up
-from workbench.sweep.saved import SavedRun
-from workbench.sweep.scores import Scorer, stray_boxes
+from workbench.sweep.scores.scorer import Scorer, stray_boxes
+from workbench.sweep.storage.folder import Record, RunFolder, Scratch
+from workbench.sweep.storage.provenance import describe_capture, describe_model, describe_session
+from workbench.sweep.storage.records import LiveCell
+from workbench.sweep.storage.resume import take_up
+from workbench.sweep.storage.saved import SavedRun
+from workbench.sweep.views.effects import idle_axes
 
 
 def run_sweep(
@@ -87,7 +87,7 @@ def run_sweep(
         folder.start(header, records.values())
         left = [task for task in tasks.values() if task.id not in records]
         if executor == "ray":
-            from workbench.sweep.distributed import answer_on_ray
+            from workbench.sweep.executors.distributed import answer_on_ray
 
             outcomes = answer_on_ray(runtime, left, captures, workers)
         else:

@@ -18,9 +18,9 @@ from workbench.errors import InputError
 from workbench.params import SAMPLING_NAMES
 from workbench.runtime.parsing import from_question
 from workbench.runtime.query import MEDIA_NAMES, MediaItem, Query
-from workbench.sweep.dataset import Row, fill_in, read_dataset, read_expected, unfilled
-from workbench.sweep.folder import Record, Scratch
-from workbench.sweep.inputs import Input
+from workbench.sweep.datasets.inputs import Input
+from workbench.sweep.datasets.rows import Row, fill_in, read_dataset, read_expected, unfilled
+from workbench.sweep.storage.folder import Record, Scratch
 
 MAX_CELLS = 1_000_000
 OPTIONS = ("dataset", "expected", "score", "out", "capture", "executor", "workers", "use_tqdm")

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from workbench.errors import InputError
-from workbench.sweep import views
 from workbench.sweep.cell import Cell
-from workbench.sweep.effects import idle_axes, steady_axes
-from workbench.sweep.export import write_csv, write_text
-from workbench.sweep.folder import RunFolder
-from workbench.sweep.saved import SavedRun
-from workbench.sweep.scores import stray_boxes
-from workbench.sweep.table import Table
+from workbench.sweep.scores.scorer import stray_boxes
+from workbench.sweep.storage.folder import RunFolder
+from workbench.sweep.storage.saved import SavedRun
+from workbench.sweep.views import figures as views
+from workbench.sweep.views.effects import idle_axes, steady_axes
+from workbench.sweep.views.export import write_csv, write_text
+from workbench.sweep.views.table import Table
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -15,7 +15,7 @@ from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.webui import views
 from workbench.webui.examples import examples_for
-from workbench.webui.exchange import Look
+from workbench.webui.exchange import WordAttention
 from workbench.webui.gate import Gate
 from workbench.webui.page import Page, asset, theme
 from workbench.webui.python import script
@@ -162,8 +162,8 @@ class App:
     def _redraw(self, values: Values) -> Iterator[Values]:
         def redraw(tab: Tab) -> None:
             options = self._map_options(values)
-            if isinstance(tab.focus, Look):
-                tab.focus = Look.at(tab.focus.answer, tab.focus.word, options)
+            if isinstance(tab.focus, WordAttention):
+                tab.focus = WordAttention.at(tab.focus.answer, tab.focus.word, options)
 
         yield from self._do(values, redraw, _MAPPING)
 

@@ -128,7 +128,7 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Look:
+class WordAttention:
     """The attention map of one word."""
 
     answer: Answer
@@ -139,7 +139,7 @@ class Look:
     how: str  # the method, and what the marks mean
 
     @classmethod
-    def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> Look:
+    def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> WordAttention:
         if not answer.result.settings["media"]:
             raise InputError("This answer saw no picture, so it has no map: add one and ask again.")
         attention = answer.result.attention(slice(word.start, word.stop), **options)

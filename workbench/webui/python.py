@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.runtime.core import Runtime
 from workbench.webui.attachments import Attachment
-from workbench.webui.exchange import Answer, Look
+from workbench.webui.exchange import Answer, WordAttention
 from workbench.webui.tab import Tab
 
 _WIDTH = 100
@@ -21,11 +21,11 @@ def script(runtime: Runtime, tab: Tab) -> str:
         return ""
     if isinstance(focus, Attachment):
         return f"import workbench as wb\n\nwb.load_{focus.kind}({str(focus.path)!r})"
-    answer = focus.answer if isinstance(focus, Look) else focus
+    answer = focus.answer if isinstance(focus, WordAttention) else focus
     lines = ["import workbench as wb", "", f"{_loading(runtime)}  # skip this if it is loaded"]
     if answer in tab.compared:
         lines += _comparison(tab.compared)
-        if isinstance(focus, Look):
+        if isinstance(focus, WordAttention):
             lines.append(f"r = results[{tab.compared.index(answer)}]")
     else:
         lines += [
@@ -33,9 +33,9 @@ def script(runtime: Runtime, tab: Tab) -> str:
             f"[r] = llm.chat(messages, {_params(answer)})",
             "print(r.text)",
         ]
-        if answer.has_regions and not isinstance(focus, Look):
+        if answer.has_regions and not isinstance(focus, WordAttention):
             lines.append("r.draw()")
-    if isinstance(focus, Look):
+    if isinstance(focus, WordAttention):
         arguments = [f"slice({focus.word.start}, {focus.word.stop})", _keywords(focus.options)]
         lines += [
             f"a = r.attention({', '.join(filter(None, arguments))})",

@@ -12,7 +12,7 @@ from workbench.llm import LLM
 from workbench.params import SamplingParams
 from workbench.result import Stream
 from workbench.webui.attachments import Attachment
-from workbench.webui.exchange import Answer, Look, Question
+from workbench.webui.exchange import Answer, Question, WordAttention
 from workbench.webui.settings import read_settings
 
 COLUMNS = "ABCD"
@@ -35,7 +35,7 @@ class Tab:
     draft: Draft | None = None
     compared: list[Answer] = field(default_factory=list)
     # What the last action was about. The viewer and the Python follow it.
-    focus: Attachment | Answer | Look | None = None
+    focus: Attachment | Answer | WordAttention | None = None
 
     def attach(self, uploads: Sequence[tuple[Path, str]]) -> None:
         """Add files by path and name. A bad one does not keep the others out."""
@@ -112,6 +112,6 @@ class Tab:
         for answer in (*self.chat, *self.compared):
             for word in answer.words if answer.key == key else ():
                 if word.start == start:
-                    self.focus = Look.at(answer, word, options)
+                    self.focus = WordAttention.at(answer, word, options)
                     return
         raise InputError("That answer is no longer kept: ask again.")

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from workbench.webui.attachments import Attachment
 from workbench.webui.examples import Example
-from workbench.webui.exchange import Answer, Look, Question, Word
+from workbench.webui.exchange import Answer, Question, Word, WordAttention
 from workbench.webui.tab import COLUMNS, Tab
 
 _ENDINGS = {"abort": "stopped", "length": "cut off at the token limit"}
@@ -68,7 +68,7 @@ def transcript(tab: Tab) -> Markup:
 def viewer(tab: Tab) -> Markup:
     frame = Markup('<div class="stage">{}</div><div class="caption">{}</div>')
     focus = tab.focus
-    if isinstance(focus, Look) and focus.answer in tab.chat:
+    if isinstance(focus, WordAttention) and focus.answer in tab.chat:
         return frame.format(focus.figure, _share(focus))
     if isinstance(focus, Answer) and focus in tab.chat and focus.has_regions:
         return frame.format(focus.drawing, _regions(focus))
@@ -84,7 +84,7 @@ def comparison(tab: Tab) -> Markup:
     )
     cards = []
     for name, answer in zip(COLUMNS, tab.compared):
-        look = tab.focus if isinstance(tab.focus, Look) and tab.focus.answer is answer else None
+        look = tab.focus if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
         rows = _join(Markup("<dt>{}</dt><dd>{}</dd>").format(*row) for row in _rows(answer, tab.compared[0]))
         figure, caption = (look.figure, _share(look)) if look else (answer.drawing, "")
         cards.append(card.format(name, answer.question.text, figure, _text(tab, answer), caption, rows))
@@ -123,7 +123,7 @@ def _answered(tab: Tab, answer: Answer) -> Markup:
 
 
 def _text(tab: Tab, answer: Answer) -> Markup:
-    chosen = tab.focus.word if isinstance(tab.focus, Look) and tab.focus.answer is answer else None
+    chosen = tab.focus.word if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
     button = Markup(
         '<span role="button" tabindex="0" aria-pressed="{}" data-action="look" data-key="{}" data-start="{}">'
         "{}</span>"
@@ -140,7 +140,7 @@ def _text(tab: Tab, answer: Answer) -> Markup:
     return Markup('<p class="answer" dir="auto">{}</p>').format(_join(map(show, answer.words)))
 
 
-def _share(look: Look) -> Markup:
+def _share(look: WordAttention) -> Markup:
     return Markup(
         '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
         "<b>{1:.1%}</b> on the picture</p>"

@@ -16,7 +16,8 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
-    from workbench_kernels.cpu import attention, linear, linear_int4, rowwise, sampling, target
+    from workbench_kernels.cpu import attention, rowwise, sampling, target
+    from workbench_kernels.cpu.matmul import linear, linear_int4
 
     choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
     # Logits are float32 whatever the activations are.

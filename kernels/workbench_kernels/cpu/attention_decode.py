@@ -9,8 +9,7 @@ from typing import Any
 
 from workbench_kernels.contract import PAGE_SIZE
 from workbench_kernels.cpu.launch import kernel
-from workbench_kernels.cpu.target import LANES
-from workbench_kernels.cpu.tiles import (
+from workbench_kernels.cpu.matmul.tiles import (
     CACHE_LINE,
     DOT_COLUMNS,
     DOT_ROWS,
@@ -19,6 +18,7 @@ from workbench_kernels.cpu.tiles import (
     dot_tile,
     outer_tile,
 )
+from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import (
     exp,
     first_lanes,

@@ -10,8 +10,8 @@ from typing import Any
 from workbench_kernels.contract import PAGE_SIZE
 from workbench_kernels.cpu.attention_decode import LOWEST
 from workbench_kernels.cpu.launch import kernel
+from workbench_kernels.cpu.matmul.tiles import CACHE_LINE, OUTER_ROWS, OUTER_WIDTH, outer_tile
 from workbench_kernels.cpu.target import LANES
-from workbench_kernels.cpu.tiles import CACHE_LINE, OUTER_ROWS, OUTER_WIDTH, outer_tile
 from workbench_kernels.cpu.vectors import (
     exp,
     first_lanes,

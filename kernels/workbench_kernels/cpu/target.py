@@ -22,7 +22,7 @@ CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 _HERE = Path(__file__).parent
 # The package above holds constants that are compiled in.
-_SOURCES = b"".join(path.read_bytes() for path in sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")]))
+_SOURCES = b"".join(path.read_bytes() for path in sorted([*_HERE.rglob("*.py"), *_HERE.parent.glob("*.py")]))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 # All that decides which machine code runs.

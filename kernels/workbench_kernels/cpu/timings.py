@@ -11,8 +11,8 @@ from torch import Tensor
 
 from workbench_kernels import PAGE_SIZE, PagedBatch, Segments, reference
 from workbench_kernels.cpu.attention import paged_attention, varlen_attention
-from workbench_kernels.cpu.linear import linear
-from workbench_kernels.cpu.linear_int4 import linear_int4
+from workbench_kernels.cpu.matmul.linear import linear
+from workbench_kernels.cpu.matmul.linear_int4 import linear_int4
 from workbench_kernels.selfcheck import Samples
 
 _QWEN_LAYER = [(2048, 1536), (1536, 1536), (17920, 1536), (1536, 8960)]

@@ -32,11 +32,11 @@ def _serve(pipe: Connection) -> None:
     from workbench.engine.config import room_beside
     from workbench.engine.parallel.group import Group
     from workbench.engine.parallel.runner import WorkerRunner
-    from workbench.engine.parallel.workers import Loaded, Meeting, Setup
-    from workbench.models.loader import load_model, load_ops
+    from workbench.engine.parallel.workers import Rendezvous, WorkerMemory, WorkerSetup
+    from workbench.models.loading.loader import load_model, load_ops
     from workbench.models.registry import family_of
 
-    setup: Setup = pipe.recv()
+    setup: WorkerSetup = pipe.recv()
     device = setup.device
     torch.set_num_threads(setup.threads)
     if device.type == "cuda":
@@ -45,9 +45,9 @@ def _serve(pipe: Connection) -> None:
         model, precision = load_model(family_of(setup.checkpoint), setup.dtype, device, setup.shard)
         ops = load_ops(model, precision.compute, device, setup.kernels)
     room = room_beside(model.nbytes, device, setup.memory_share)
-    pipe.send(Loaded(model.nbytes, room, [str(warning.message) for warning in caught]))
+    pipe.send(WorkerMemory(model.nbytes, room, [str(warning.message) for warning in caught]))
 
-    meeting: Meeting = pipe.recv()
+    meeting: Rendezvous = pipe.recv()
     group = Group(meeting.store_path, setup.shard.rank, meeting.ranks, device)
     runner = WorkerRunner(model, ops, precision.compute, device, encoder_cache_bytes=0)
     with torch.no_grad():

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.layers.cut import Cut
+from workbench.layers.shard_range import ShardRange
 
 _MEETING = timedelta(seconds=60)
 # Rank 0 waits only for arithmetic. A worker may be waiting for a user's hook that has stopped in a debugger.
@@ -70,7 +70,7 @@ class Group:
         options.rootRank = options.rootTensor = 0
         return self._run(self._backend.broadcast, x, options)
 
-    def gather(self, x: Tensor, cut: Cut, give: bool = True) -> Tensor:
+    def gather(self, x: Tensor, cut: ShardRange, give: bool = True) -> Tensor:
         """The whole of axis 1, of which x is this rank's `cut`. Of ranks with one cut, only one may give.
 
         A sum over zeros is exact, and unlike all-gather it takes shares of any size.

@@ -15,14 +15,14 @@ from workbench.engine.parallel.group import Group
 from workbench.engine.parallel.step import RankStep, TapPlan
 from workbench.engine.parallel.workers import Workers
 from workbench.engine.runner import Runner
-from workbench.engine.scheduler import Chunk
+from workbench.engine.scheduling.scheduler import Chunk
 from workbench.layers.step import Step
 from workbench.models.model import Model
 from workbench_kernels import Ops
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerStep:
     """What a worker is told of a step. The embeddings follow by broadcast."""
 
     inputs: StepInputs
@@ -57,13 +57,13 @@ class LeadRunner(Runner):
     def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
         plan = TapPlan.of(step.tapped, self.model.spec.layers)
         with self._workers.following(
-            Order(inputs, self.cache.pages, step.deepstack is not None, plan)
+            WorkerStep(inputs, self.cache.pages, step.deepstack is not None, plan)
         ) as group:
             return _run_shard(self.model, embeddings, step, group, plan)
 
 
 class WorkerRunner(Runner):
-    def follow(self, order: Order, group: Group) -> Tensor:
+    def follow(self, order: WorkerStep, group: Group) -> Tensor:
         if order.pages < self.cache.pages:
             self.clear_cache()  # as rank 0 has done, after a step that failed outside the layers
         self.reserve(order.pages)

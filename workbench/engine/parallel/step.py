@@ -11,8 +11,8 @@ from torch import Tensor
 
 from workbench.engine.parallel.group import Group
 from workbench.layers.attention import rows_at_once
-from workbench.layers.cut import Cut
 from workbench.layers.linear import Projection
+from workbench.layers.shard_range import ShardRange
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper
 from workbench.models.shards import Shard
@@ -79,7 +79,7 @@ class RankStep(Step):
         whole = self.group.broadcast(whole.clone(memory_format=torch.contiguous_format))
         return whole[:, self._cut(site).held].contiguous() if site in _SHARED_OUT else whole
 
-    def _cut(self, site: str) -> Cut:
+    def _cut(self, site: str) -> ShardRange:
         return getattr(self.shard, _SHARED_OUT[site])
 
     def _gather(self, site: str, x: Tensor) -> Tensor:
@@ -91,7 +91,7 @@ class RankStep(Step):
 class _HeadTapper(Tapper):
     """Knocks out this rank's heads, and hands all ranks' attention rows to the request's own tapper."""
 
-    def __init__(self, copies: Tapper, owner: Tapper | None, group: Group, heads: Cut) -> None:
+    def __init__(self, copies: Tapper, owner: Tapper | None, group: Group, heads: ShardRange) -> None:
         local = [_for_heads(tap, heads) for tap in copies.taps]
         super().__init__(tap for tap in local if tap is not None)
         self._owner, self._group, self._heads = owner, group, heads
@@ -121,7 +121,7 @@ def _plain(tap: Tap) -> Tap:
     return Capture(site=tap.site, layers=tap.layers, tokens=tap.tokens)
 
 
-def _for_heads(tap: Tap, heads: Cut) -> Tap | None:
+def _for_heads(tap: Tap, heads: ShardRange) -> Tap | None:
     """The tap with its heads counted from this rank's first, or None if it names none of them."""
     if not isinstance(tap, Knockout) or tap.heads is None:
         return tap

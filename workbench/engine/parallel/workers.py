@@ -20,15 +20,15 @@ import torch
 
 from workbench.engine.parallel.group import Group, LostContactError
 from workbench.errors import EngineError
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.shards import Shard
 
 _NOTICE_SECONDS = 3.0  # how long a broken collective waits for the cause to be found
 
 
 @dataclass(frozen=True)
-class Setup:
-    """A worker's first message. It answers with `Loaded`, and after that only ever with its last words."""
+class WorkerSetup:
+    """A worker's first message. It answers with `WorkerMemory`, and after that only ever with its last words."""
 
     checkpoint: Checkpoint
     shard: Shard
@@ -40,14 +40,14 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class WorkerMemory:
     weight_bytes: int
     room: int  # bytes left for the engine on the worker's device
     warnings: list[str]
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Sent once every rank has loaded, so that no rank waits in the store for one that never will."""
 
     store_path: str
@@ -57,7 +57,7 @@ class Meeting:
 class Workers:
     """Ranks 1 and up. A failure among them is final: it ends them all, and `check` raises from then on."""
 
-    def __init__(self, setups: Sequence[Setup]) -> None:
+    def __init__(self, setups: Sequence[WorkerSetup]) -> None:
         """The workers load in the background until `connect`."""
         self.processes: list[subprocess.Popen[bytes]] = []
         self._pipes: list[Connection] = []
@@ -73,18 +73,18 @@ class Workers:
             self.close()
             raise
 
-    def connect(self, device: torch.device) -> list[Loaded]:
+    def connect(self, device: torch.device) -> list[WorkerMemory]:
         reports, waiting = [], list(self._pipes)
         while waiting:
             for pipe in _readable(waiting):
-                if not isinstance(report := _receive(pipe), Loaded):
+                if not isinstance(report := _receive(pipe), WorkerMemory):
                     raise EngineError(f"While the model was loading, {self._describe(pipe, report)}.")
                 reports.append(report)
                 waiting.remove(pipe)
         for message in sorted({message for report in reports for message in report.warnings}):
             warnings.warn(f"In a worker: {message}", RuntimeWarning, stacklevel=2)
         self._watcher.start()
-        meeting = Meeting(os.path.join(self._folder, "store"), len(self._pipes) + 1)
+        meeting = Rendezvous(os.path.join(self._folder, "store"), len(self._pipes) + 1)
         with self._guard():
             self._send(meeting)
             self._group = self._meet(meeting, device)
@@ -116,7 +116,7 @@ class Workers:
         self._group = None
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _start(self, setup: Setup) -> None:
+    def _start(self, setup: WorkerSetup) -> None:
         ours, theirs = Pipe()
         self._pipes.append(ours)
         # `-m` never imports the caller's script again, and in a session of its own a worker gets no Ctrl-C.
@@ -142,7 +142,7 @@ class Workers:
         with suppress(OSError):  # `connect` says what became of it
             ours.send(setup)
 
-    def _meet(self, meeting: Meeting, device: torch.device) -> Group:
+    def _meet(self, meeting: Rendezvous, device: torch.device) -> Group:
         """On a thread of its own, since a group that is still forming cannot be told of a death."""
         made: Future[Group] = Future()
 

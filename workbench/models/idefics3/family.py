@@ -12,11 +12,11 @@ from PIL.Image import Image, Resampling
 
 from workbench import media
 from workbench.layers.activation import activation
-from workbench.media.source import MediaFile
-from workbench.models.checkpoint import Checkpoint
+from workbench.media.sources.files import MediaFile
 from workbench.models.family import Expansion, Family
 from workbench.models.idefics3 import tiles
 from workbench.models.idefics3.vision import Idefics3Tower
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.spec import DecoderSpec
 from workbench.models.template import Part, Turn
 from workbench.models.tower import TowerSpec, VisionTower

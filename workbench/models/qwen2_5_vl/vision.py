@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.layers.cut import Cut
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
+from workbench.layers.shard_range import ShardRange
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass, in_float32, segments_of
 from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
@@ -25,7 +25,7 @@ _norm = partial(RMSNorm, eps=1e-6)
 class GatedMLP(nn.Module):
     def __init__(self, spec: TowerSpec) -> None:
         super().__init__()
-        neurons = Cut.aligned(spec.mlp_width)  # 3,420 in the releases
+        neurons = ShardRange.aligned(spec.mlp_width)  # 3,420 in the releases
         self.gate_up_proj = Linear(spec.width, {"gate_proj": neurons, "up_proj": neurons}, bias=True)
         self.down_proj = Linear(neurons, spec.width, bias=True)
 

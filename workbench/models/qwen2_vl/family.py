@@ -13,8 +13,8 @@ from workbench import media
 from workbench.errors import InputError
 from workbench.grounding import Box, Point, parse_tagged
 from workbench.layers.activation import activation
-from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Expansion, Family
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.vision import Qwen2VLTower
 from workbench.models.spec import DecoderSpec
 from workbench.models.tower import TowerSpec, VisionTower

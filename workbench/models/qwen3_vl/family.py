@@ -12,8 +12,8 @@ import numpy as np
 from workbench import media
 from workbench.grounding import Box, Point, parse_json
 from workbench.layers.activation import activation
-from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Expansion
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.qwen3_vl.vision import Qwen3VLTower
 from workbench.models.tower import VisionTower

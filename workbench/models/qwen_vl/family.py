@@ -15,16 +15,16 @@ from workbench.grounding import Box, Point, parse_tagged
 from workbench.layers.rotary import RopeSpec
 from workbench.media import MediaOptions
 from workbench.media.resize import resize_image
-from workbench.models.checkpoint import Checkpoint
 from workbench.models.family import Expansion, Family
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.weights import Stored
 from workbench.models.qwen_vl import tensors
 from workbench.models.qwen_vl.vision import QUERIES_A_SIDE, QwenVLTower
 from workbench.models.qwen_vl.vocabulary import BOX_TAGS, load_tokenizer
 from workbench.models.spec import DecoderSpec
-from workbench.models.template import Part, Shield, Turn
+from workbench.models.template import Part, SpecialTokenEscaper, Turn
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
-from workbench.models.weights import Stored
 from workbench.prompt import Kind, View, Visual
 
 _PICTURE = "<img></img>"
@@ -142,7 +142,7 @@ class QwenVL(Family):
         return parse_tagged(answer, visual.thousandth, visual.source_size)
 
     def _content(self, turn: Turn) -> list[int]:
-        shield, numbers, markup = Shield(self.tokenizer, self.answer_markup), count(1), ""
+        shield, numbers, markup = SpecialTokenEscaper(self.tokenizer, self.answer_markup), count(1), ""
         for kind, run in groupby(turn.parts, key=lambda part: part.kind):
             if kind in ("image", "video"):
                 markup += "".join(f"Picture {next(numbers)}: {_PICTURE}\n" for _ in run)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.models.weights import Stored
+from workbench.models.loading.weights import Stored
 
 _TOWER_NAMES = {
     r"^transformer\.visual\.": "visual.",

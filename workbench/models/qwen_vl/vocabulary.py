@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 
 from workbench.errors import InputError
-from workbench.models.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.tokenizer import Tokenizer, spell_bytes
 
 BOX_TAGS = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")

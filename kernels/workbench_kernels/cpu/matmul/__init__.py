@@ -1,0 +1,1 @@
+"""Matrix products, for each way of storing the weights."""

@@ -1,0 +1,58 @@
+"""Each release's real config, built on the meta device, against the tensors that the release holds."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.published import PUBLISHED, needs_published
+from workbench.layers.weight_loading import weight_loaders_of
+from workbench.models import family as family_module
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.loader import build_model
+from workbench.models.loading.weights import Stored, check_weights
+from workbench.models.registry import family_of
+
+pytestmark = needs_published
+RELEASES = {
+    "Qwen-VL-Chat": 853,
+    "Qwen2-VL-2B-Instruct": 729,
+    "Qwen2-VL-7B-Instruct": 730,
+    "Qwen2.5-VL-3B-Instruct": 824,
+    "Qwen2.5-VL-7B-Instruct": 729,
+    "Qwen3-VL-2B-Instruct": 625,
+    "Qwen3-VL-4B-Instruct": 713,
+}
+
+
+def listed_tensors(folder):
+    """Name to shape, which is None where the list gives none."""
+    text = (folder / "tensor_names.txt").read_text()
+    counts = {stem: int(last) + 1 for stem, last in re.findall(r"((?:\w+\.)?\{\w\}): 0\.\.(\d+)", text)}
+    found = {}
+    for line in (line for line in text.splitlines() if line and not line.startswith("#")):
+        name, _, sizes = line.partition(" ")
+        count = next((count for stem, count in counts.items() if f".{stem}" in name), 1)
+        for index in range(count):
+            found[name.format(i=index, j=index)] = [int(n) for n in re.findall(r"\d+", sizes)] or None
+    return found
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_the_model_wants_exactly_the_listed_tensors(release, monkeypatch):
+    listed = listed_tensors(PUBLISHED / release)
+    assert len(listed) == RELEASES[release]
+    # Any shape will do where none is listed, so long as it can be split and transposed.
+    headers = [
+        Stored(name, Path(), torch.Size(shape or [48, 48]), torch.bfloat16, None)
+        for name, shape in listed.items()
+    ]
+    monkeypatch.setattr(family_module, "list_weights", lambda _: headers)
+    family = family_of(Checkpoint.find(PUBLISHED / release))
+    stored = family.stored_tensors()
+    slots = weight_loaders_of(build_model(family, stored, None))
+    assert stored.keys() == slots.keys()
+    assert {tensor.name for tensor in stored.values()} == listed.keys()
+    if all(listed.values()):
+        check_weights(stored, slots)

@@ -1,0 +1,174 @@
+"""Where the model looked when it wrote part of its answer, or read part of its prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from workbench.checks import check_names
+from workbench.errors import InputError
+from workbench.grounding import Box, Point
+from workbench.inspect.attention import combine as maps
+from workbench.inspect.attention.calibration import DEFAULT_TOP, calibration_of
+from workbench.inspect.attention.faithfulness import FRACTIONS, Faithfulness, faithfulness
+from workbench.inspect.attention.rows import generic_row, mean_row
+from workbench.inspect.layout import to_grid, token_map
+from workbench.inspect.overlay import draw_maps
+from workbench.inspect.selection import Selection, select
+from workbench.runtime.answer import TokenOffsets, regions_of
+from workbench.runtime.run import Run
+from workbench.viz import html
+
+Words = str | int | slice | Box | Point | None
+Chosen = tuple[list[int], list[int]]  # layers and heads
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attention:
+    """The weights of one query, or the mean of several, and a map of each picture made from them."""
+
+    text: str
+    weights: Tensor  # float32 [layers, heads, keys]
+    grids: list[Tensor]  # per picture [rows, cols]; per video [time steps, rows, cols]
+    image_share: float
+    method: str
+    sinks: list[int]  # picture tokens that draw attention whatever is asked
+    _run: Run
+    _media: Sequence[int]  # of each grid
+    _explains: Sequence[int]  # the answer tokens that `faithfulness` scores
+    _caption: str
+
+    @property
+    def grid(self) -> Tensor:
+        if not self.grids:
+            raise InputError("The prompt has no picture, so there is no grid: use weights.")
+        return self.grids[0]
+
+    def draw(self) -> Image.Image:
+        """The map over the original, or a sheet of pictures and steps on one scale. Sinks get a cross."""
+        # Where the method has not discounted sinks, they would drown the other cells.
+        return draw_maps(self._run, self._by_media(), self.sinks, hide_sinks=self.method == "raw")
+
+    def faithfulness(
+        self, fractions: Sequence[float] = FRACTIONS, *, controls: int = 3, seed: int = 0
+    ) -> Faithfulness:
+        """Erase the map's highest cells, and as many elsewhere, and see what is left of the answer."""
+        return faithfulness(self._run, self._by_media(), self._explains, fractions, controls, seed)
+
+    def __repr__(self) -> str:
+        return self._caption
+
+    def _repr_html_(self) -> str:
+        return html.fragment(html.figure(self.draw(), repr(self)) if self.grids else repr(self))
+
+    def _by_media(self) -> dict[int, np.ndarray]:
+        return {media: grid.numpy() for media, grid in zip(self._media, self.grids)}
+
+
+def attention(
+    run: Run,
+    which: Words = None,
+    layers: Selection = None,
+    heads: Selection = None,
+    method: str = "contrast",
+    of: str = "answer",
+) -> Attention:
+    check_names("attention method", [method], maps.METHODS)
+    check_names("value of `of`:", [of], ("answer", "prompt"))
+    spec, spans = run.runtime.family.spec, run.prompt.spans
+    chosen = select("layers", layers, spec.layers), select("heads", heads, spec.heads)
+    text, tokens = _find(run, which, of)
+    queries = tokens if of == "prompt" else [len(run.prompt) - 1 + token for token in tokens]
+    explains = tokens if of == "answer" else range(len(run.answer_ids))
+    row = mean_row(run, queries)
+    weights = row if layers is None and heads is None else row[_grid_of(chosen)]
+    title = f"Attention for {text if len(text) <= 60 else text[:57] + '...'!r}"
+    if not spans:
+        return Attention(text, weights, [], 0.0, method, [], run, (), explains, f"{title}: no picture")
+
+    # A token of the prompt may come before a picture, which it then cannot see.
+    row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
+    generic = cache(partial(generic_row, run))
+    suspects = _standing_out(run, row)
+    sinks = sorted(suspects and suspects & _standing_out(run, generic()))
+    share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
+    grids, how = _make_grids(run, row, generic, chosen, method)
+    notes = [f"{share:.0%} on pictures", how]
+    if sinks:
+        notes.append(f"{len(sinks)} sink{'s' * (len(sinks) > 1)} crossed")
+    if token_map(run.runtime, spans[0].visual) is not None:
+        notes.append("carried to the patches through the resampler's own attention")
+    caption = f"{title}: {'; '.join(notes)}"
+    return Attention(text, weights, grids, share, method, sinks, run, range(len(spans)), explains, caption)
+
+
+def _find(run: Run, which: Words, of: str) -> tuple[str, Sequence[int]]:
+    spelling = TokenOffsets(run.runtime.tokenizer, run.answer_ids if of == "answer" else run.prompt.token_ids)
+    if isinstance(which, Box | Point) and (of == "prompt" or which not in regions_of(run)):
+        raise InputError(
+            f"That {type(which).__name__} is not written in this {of}, so it has no query: give one of this "
+            "result's boxes or points. For a region of the picture, use r.patch_attention(box)."
+        )
+    if of == "prompt" and which is None and run.prompt.spans:
+        which = slice(min(run.prompt.spans[-1].stop, len(run.prompt) - 1), None)
+    tokens = spelling.select(which, of)
+    return "".join(spelling.pieces[token] for token in tokens), tokens
+
+
+def _grid_of(chosen: Chosen) -> tuple[Tensor, Tensor]:
+    """What indexes [layers, heads, ...] by a choice of both."""
+    return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
+
+
+def _standing_out(run: Run, row: Tensor) -> set[int]:
+    """The picture tokens that look like sinks in one row. The object that was asked about may be one."""
+    means = row.mean(1)
+    found = (span.indices[maps.find_sinks(means[:, span.indices])] for span in run.prompt.spans)
+    return {token for tokens in found for token in tokens.tolist()}
+
+
+def _on_pictures(run: Run, row: Tensor, chosen: Chosen) -> Iterator[Tensor]:
+    """[chosen heads, picture tokens] for each chosen layer in turn."""
+    keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
+    return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
+
+
+def _make_grids(
+    run: Run, row: Tensor, generic: Callable[[], Tensor], chosen: Chosen, method: str
+) -> tuple[list[Tensor], str]:
+    """Each picture's map, and how it was made."""
+    asked = _on_pictures(run, row, chosen)
+    if method == "raw":
+        return _lay_out(run, maps.mean(asked)), "raw mean"
+    calibration = calibration_of(run.runtime)
+    if method == "heads" and calibration is not None:
+        scores, count, source = calibration.shares[_grid_of(chosen)], len(calibration.heads), "calibrated"
+    else:
+        usual = _on_pictures(run, generic(), chosen)
+        if method == "relative":
+            pairs = zip(_lay_out(run, maps.mean(asked)), _lay_out(run, maps.mean(usual)))
+            ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
+            return ratios, "relative to a generic prompt"
+        values, scores = maps.contrast(asked, usual)
+        if method == "contrast":
+            return _lay_out(run, values), "contrast with a generic prompt"
+        count, source = DEFAULT_TOP, "uncalibrated"
+    best = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, count)]
+    values = maps.mean(one for layer, head in best for one in _on_pictures(run, row, ([layer], [head])))
+    return _lay_out(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
+
+
+def _lay_out(run: Run, values: Tensor) -> list[Tensor]:
+    visuals = [span.visual for span in run.prompt.spans]
+    parts = values.split([visual.num_tokens for visual in visuals])
+    return [
+        torch.from_numpy(to_grid(visual, part.numpy(), token_map(run.runtime, visual)))
+        for visual, part in zip(visuals, parts)
+    ]

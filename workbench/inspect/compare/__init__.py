@@ -1,0 +1,1 @@
+"""Compare a result with another result, or with transformers."""

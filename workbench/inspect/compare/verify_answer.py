@@ -1,0 +1,87 @@
+"""Check the logits, and that the reference would have let each token of the answer be chosen."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from workbench.inspect.compare.layer_reader import LayerReader, stage_name
+from workbench.inspect.compare.reference import Reference
+from workbench.inspect.compare.verify_layers import MARGIN, StageComparator
+from workbench.inspect.compare.verify_report import Stage
+from workbench.runtime.run import Run
+
+
+def check_answer(
+    run: Run, reference: Reference, ours: Tensor, theirs: Tensor, judge: StageComparator, budget: int
+) -> list[Stage]:
+    """`ours` and `theirs` are what `run_decoder` returns."""
+    tokens, tokenizer = run.completions[0].tokens, run.runtime.tokenizer
+    head = nn.Sequential(reference.decoder.norm, reference.head)
+    # Judging holds about eight tensors of this size.
+    at_once = max(1, budget // (8 * 4 * run.runtime.family.spec.vocab_size))
+    gaps, slacks = [], []
+    parted: list[tuple[str, bool]] = []  # with whether rounding explains it
+    for start in range(0, len(tokens), at_once):
+        steps = np.arange(start, min(start + at_once, len(tokens)))
+        replayed = LayerReader(run, "logits", steps + len(run.prompt) - 1, budget).read()
+        logits = reference.head(theirs[steps])
+        judge.compare(stage_name("logits"), replayed, logits, head, head, ours[steps])
+        # The answer came from decode steps, which round apart from the replay as it does from the reference.
+        noise = torch.maximum((replayed - logits).abs().amax(-1), judge.unit / 2 * logits.abs().amax(-1))
+        for step, row, slack in zip(steps.tolist(), logits, (2 * MARGIN * noise).tolist()):
+            token = tokens[step]
+            gaps.append(abs(token.logprob - float(row.log_softmax(-1)[token.token_id])))
+            slacks.append(slack)
+            if not _allows(run, step, row, 0):
+                best = tokenizer.decode([int(_penalised(run, step, row).argmax())])
+                own = tokenizer.decode([token.token_id])
+                said = f"token {step} is {own!r}, and transformers prefers {best!r}"
+                parted.append((said, _allows(run, step, row, slack)))
+
+    worst = int(np.argmax(np.array(gaps) - np.array(slacks)))
+    where = "" if gaps[worst] <= slacks[worst] else f"at token {worst}, as it was generated"
+    # After a fault in a layer, the slack holds that fault too, and would excuse anything.
+    sound = all(stage.ok for stage in judge.stages.values())
+    refused = [said for said, tie in parted if not (tie and sound)]
+    detail = refused[0] if refused else f"a tie within rounding: {parted[0][0]}" if parted else ""
+    logprobs = [Stage("logprobs", gaps[worst], slacks[worst], detail=where)] if sound else []
+    return [*logprobs, Stage("answer", len(refused), 0, detail=detail)]
+
+
+def _penalised(run: Run, step: int, logits: Tensor) -> Tensor:
+    """transformers' repetition penalty. It has none for frequency and presence, which follow vLLM's rule."""
+    from transformers import RepetitionPenaltyLogitsProcessor
+
+    params, said, scores = run.params, run.answer_ids[:step], logits.clone()
+    for token, bias in (params.logit_bias or {}).items():
+        scores[token] += bias
+    if step < params.min_tokens:
+        scores[list(run.requests()[0].stop_token_ids)] = -math.inf
+    if params.repetition_penalty != 1:
+        history = torch.tensor([[*run.prompt.token_ids, *said]])
+        scores = RepetitionPenaltyLogitsProcessor(params.repetition_penalty)(history, scores[None])[0]
+    counts = torch.bincount(torch.tensor(said, dtype=torch.int64), minlength=len(scores))
+    return scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
+
+
+def _allows(run: Run, step: int, logits: Tensor, slack: float) -> bool:
+    """Whether our token could be chosen, if its logit were higher by `slack`."""
+    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+    params, token, raised = run.params, run.completions[0].tokens[step].token_id, logits.clone()
+    raised[token] += slack
+    scores = _penalised(run, step, raised)[None]
+    if params.temperature == 0:
+        return bool(scores[0, token] == scores.max())
+    scores = (scores - scores.max()) / params.temperature
+    if params.min_p:
+        scores = MinPLogitsWarper(params.min_p)(None, scores)
+    if params.top_k > 0:
+        scores = TopKLogitsWarper(params.top_k)(None, scores)
+    if params.top_p < 1:
+        scores = TopPLogitsWarper(params.top_p)(None, scores)
+    return bool(scores[0, token] > -math.inf)

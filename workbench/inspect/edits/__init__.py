@@ -1,0 +1,1 @@
+"""Edits to a request, and scans that try one edit in many places."""

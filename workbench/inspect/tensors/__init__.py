@@ -1,0 +1,1 @@
+"""Activations, captures, and what can be read from the logits."""

@@ -1,0 +1,1 @@
+"""Projections whose weights are stored in fewer than 16 bits."""

@@ -1,0 +1,1 @@
+"""Decode a picture into upright 8-bit RGB."""

@@ -1,0 +1,144 @@
+"""Load one picture."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from PIL import ExifTags, Image
+
+from workbench.cautions import caution
+from workbench.errors import InputError
+from workbench.media.images import arrays
+from workbench.media.images.colour import to_srgb
+from workbench.media.sources import formats, limits
+from workbench.media.sources.files import MediaFile, resolve
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# Pillow's decoders have no common exception.
+_DECODE_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    EOFError,
+    RuntimeError,
+    LookupError,
+    TypeError,
+    struct.error,
+)
+
+
+def load_image(source: Any) -> Image.Image:
+    """An upright 8-bit RGB picture, fully decoded and not resized, that shares nothing with `source`.
+
+    `source` is a path, an http(s), file or data URL, bytes, a binary file, a PIL image, or a numpy
+    or torch array. The format is decided by content. An animation gives its first frame.
+    """
+    source = resolve(source)
+    if isinstance(source, MediaFile):
+        with open_picture(source) as image:
+            return normalised(image, source.name, copy=False)
+    if isinstance(source, Image.Image):
+        name = str(getattr(source, "filename", "") or f"<PIL image of {source.width}x{source.height}>")
+        with _decoding(name):
+            return normalised(source, name)
+    if arrays.is_array(source):
+        name = arrays.array_name(source)
+        return normalised(_from_array(source, name), name)
+    raise InputError(
+        f"Cannot read a {type(source).__name__} as a picture. "
+        "Give a path, a URL, bytes, a binary file, a PIL image or an array."
+    )
+
+
+@contextlib.contextmanager
+def open_picture(file: MediaFile) -> Iterator[Image.Image]:
+    """The file with only its header read. Decoding errors inside the block become InputErrors."""
+    head = file.head()
+    file_format = formats.picture_format(head)
+    if file_format is None:
+        if formats.video_format(head):
+            raise InputError(f"{file.name} is a video, not a picture. Pass it as a video.")
+        raise formats.unrecognised(file.name, head)
+    with file.open() as stream, _decoding(file.name):
+        # Image.open would apply Pillow's process-wide size limit, which is below a phone's 200 megapixels.
+        yield _opener(file_format, file.name)(stream, "")
+
+
+def normalised(image: Image.Image, name: str, *, copy: bool = True) -> Image.Image:
+    """The current frame, upright and in sRGB, with no metadata that could be applied a second time."""
+    limits.check_pixels(name, image.size)
+    if _is_preview(image):
+        raise InputError(
+            f"{name} looks like a camera's raw file, of which only a preview can be read. Export it as JPEG."
+        )
+    image.load()
+    turn = _UPRIGHT.get(_orientation(image, name))
+    result = to_srgb(image, name)
+    if turn is not None:
+        result = result.transpose(turn)
+    if result is image:
+        # _new wraps the same pixels in a plain Image, leaving the file and its tags behind.
+        result = image.copy() if copy else image._new(image.im)
+    result.info = {}
+    return result
+
+
+def _is_preview(image: Image.Image) -> bool:
+    """DNG, NEF and others are TIFFs that open on a reduced copy, and keep the sensor's data below it."""
+    tags = getattr(image, "tag_v2", {})
+    return bool(tags.get(ExifTags.Base.NewSubfileType, 0) & 1) and ExifTags.Base.SubIFDs in tags
+
+
+def _orientation(image: Image.Image, name: str) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except _DECODE_ERRORS:
+        caution(f"{name} has unreadable EXIF data, and is taken to be upright.")
+        return 1
+
+
+def _opener(file_format: str, name: str) -> Any:
+    if file_format == "HEIF":
+        try:
+            from pillow_heif import HeifImageFile
+        except ImportError:
+            raise InputError(f"{name} is a HEIC picture. Run `pip install pillow-heif` to read it.") from None
+        return HeifImageFile
+    Image.preinit()
+    if file_format not in Image.OPEN:
+        Image.init()
+    return Image.OPEN[file_format][0]
+
+
+@contextlib.contextmanager
+def _decoding(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{name}: {error} Scale it down, or raise PIL.Image.MAX_IMAGE_PIXELS.") from error
+    except (*_DECODE_ERRORS, AssertionError) as error:
+        raise InputError(
+            f"{name} cannot be decoded ({error}). If it is damaged, cut short or closed, get it again. "
+            "If it opens elsewhere, save it as PNG."
+        ) from error
+
+
+def _from_array(source: Any, name: str) -> Image.Image:
+    array = arrays.to_numpy(source)
+    if array.ndim not in (2, 3):
+        raise InputError(f"{name} is not one picture. Give 2 or 3 axes, or pass it as a video.")
+    array = array[..., None] if array.ndim == 2 else arrays.channels_last(array, name)
+    limits.check_pixels(name, (array.shape[1], array.shape[0]))
+    pixels = arrays.to_uint8(array, arrays.white_level(array, name))
+    return Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)

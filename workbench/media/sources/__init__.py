@@ -1,0 +1,1 @@
+"""Fetch a file's bytes, within the limits on what may be read."""

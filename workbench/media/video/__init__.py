@@ -1,0 +1,1 @@
+"""Choose a video's frames, and decode them."""

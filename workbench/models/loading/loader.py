@@ -1,0 +1,157 @@
+"""From a checkpoint to a model on its device, in the right dtypes."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import torch
+
+from workbench.errors import InputError, unknown_name
+from workbench.layers.parameter import allocate
+from workbench.layers.quantized.int4_formats import Scheme
+from workbench.layers.weight_loading import WeightLoader, weight_loaders_of
+from workbench.models.family import Family
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.quantization import read_scheme, use_int4
+from workbench.models.loading.weights import Stored, check_weights, fill_weights
+from workbench.models.model import Model
+from workbench.models.shards import Shard
+from workbench_kernels import Ops, select_ops
+
+DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_ALIASES = {"float": "float32", "half": "float16"}
+
+
+@dataclass(frozen=True)
+class Precision:
+    weights: torch.dtype  # of the matrices
+    compute: torch.dtype  # of activations, the KV cache, norms and biases
+
+
+def parse_dtype(dtype: str | torch.dtype) -> torch.dtype | None:
+    """None stands for "auto"."""
+    name = str(dtype).removeprefix("torch.")
+    name = _ALIASES.get(name, name)
+    if name != "auto" and name not in DTYPES:
+        raise unknown_name("dtype", dtype, ["auto", *DTYPES])
+    return DTYPES.get(name)
+
+
+def settle_dtype(
+    checkpoint: Checkpoint, dtype: torch.dtype | None, devices: Sequence[torch.device]
+) -> torch.dtype | None:
+    """The dtype that all these devices load with. It needs only the config, and none of the weights."""
+    card = next((device for device in devices if lacks_bfloat16(device)), None)
+    if card is None:
+        return dtype
+    if dtype == torch.bfloat16:
+        raise InputError(
+            f"dtype='bfloat16' needs a card of compute capability 8.0 or more, and {card} is older: "
+            "use dtype='float16', or leave dtype out."
+        )
+    if dtype is None and _stated_dtype(checkpoint) == torch.bfloat16:
+        return _float16_instead(card)
+    return dtype
+
+
+def lacks_bfloat16(device: torch.device) -> bool:
+    """True of cards before Ampere, such as the T4 and the V100."""
+    is_card = device.type == "cuda" and torch.cuda.is_available()
+    return is_card and torch.cuda.get_device_capability(device) < (8, 0)
+
+
+def load_model(
+    family: Family, dtype: torch.dtype | None, device: torch.device, shard: Shard | None = None
+) -> tuple[Model, Precision]:
+    """The whole model, or one rank's part of it. Only that part of each stored tensor is read."""
+    scheme = read_scheme(family.checkpoint)
+    dtype = settle_dtype(family.checkpoint, dtype, [device])
+    family.checkpoint.fetch_weights()
+    stored = family.stored_tensors()
+    model = build_model(family, stored, scheme, shard)
+    slots = weight_loaders_of(model)
+    fillers = _filler_biases(stored, slots)
+    stored = {name: tensor for name, tensor in stored.items() if name not in fillers}
+    check_weights(stored, slots)
+    for tensor in fillers.values():
+        if tensor.read().any():
+            raise InputError(f"{tensor.name} is not zero, but the model has no such bias: download it again.")
+
+    floats = [tensor for name, tensor in stored.items() if not name.endswith(".scales")]
+    precision = Precision(dtype, dtype) if dtype else _automatic_precision(floats, device)
+    for module in model.held().values():
+        allocate(module, device, precision.weights, precision.compute)
+    held, slots = tuple(model.held()), weight_loaders_of(model)
+    wanted = {name: tensor for name, tensor in stored.items() if name.startswith(held)}
+    for name in [name for name in wanted if name.endswith(".g_idx")]:
+        slots[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
+    fill_weights(wanted, slots)
+    return model, precision
+
+
+def build_model(
+    family: Family, stored: Collection[str], scheme: Scheme | None, shard: Shard | None = None
+) -> Model:
+    """On the meta device, in the form that the stored tensors' names call for."""
+    # A stored head wins over the config's claim that it is tied, as in transformers.
+    has_head = "lm_head.weight" in stored or "lm_head.qweight" in stored
+    model = Model(replace(family.spec, tied=family.spec.tied and not has_head), family.build_tower(), shard)
+    if scheme is not None:
+        # Configs do not reliably say what was left in float.
+        use_int4(model, scheme, lambda stem: f"{stem}.qweight" in stored)
+    return model
+
+
+def load_ops(model: Model, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
+    """The kernels, checked at the head counts that this rank will give them."""
+    heads, kv_heads = model.shard.heads.size, model.shard.kv_heads.size
+    try:
+        return select_ops(
+            device, dtype, kernels, heads=heads, kv_heads=kv_heads, head_dim=model.spec.head_dim
+        )
+    except ValueError as error:
+        raise InputError(str(error)) from error
+
+
+def expected_precision(checkpoint: Checkpoint, dtype: torch.dtype | None, device: torch.device) -> Precision:
+    """What `load_model` will come to, if the config is right about how the weights are stored."""
+    if dtype is not None:
+        return Precision(dtype, dtype)
+    weights = _stated_dtype(checkpoint) or torch.bfloat16
+    if weights == torch.bfloat16 and lacks_bfloat16(device):
+        weights = torch.float16
+    return Precision(weights, torch.float32 if device.type == "cpu" else weights)
+
+
+def _stated_dtype(checkpoint: Checkpoint) -> torch.dtype | None:
+    config = checkpoint.text_config
+    return DTYPES.get(config.get("dtype") or config.get("torch_dtype") or "")
+
+
+def _float16_instead(card: torch.device) -> torch.dtype:
+    warnings.warn(
+        f"The checkpoint is bfloat16, which {card} lacks (its compute capability is below 8.0), so the model "
+        "runs in float16. Pass dtype='float16' to choose that yourself, or dtype='float32' for more range.",
+        stacklevel=3,
+    )
+    return torch.float16
+
+
+def _filler_biases(stored: Mapping[str, Stored], slots: Mapping[str, WeightLoader]) -> dict[str, Stored]:
+    """AutoGPTQ saves a bias of zeros for each projection that has none."""
+    biases = (name.removesuffix("qweight") + "bias" for name in slots if name.endswith(".qweight"))
+    return {name: stored[name] for name in biases if name in stored and name not in slots}
+
+
+def _automatic_precision(stored: Iterable[Stored], device: torch.device) -> Precision:
+    """Weights stay as stored. A CPU computes in float32, which it does far faster than half precision."""
+    matrices = {tensor.dtype for tensor in stored if len(tensor.shape) > 1 and tensor.dtype.is_floating_point}
+    weights = reduce(torch.promote_types, matrices)
+    if device.type == "cpu":
+        return Precision(weights, torch.float32)
+    if weights == torch.bfloat16 and lacks_bfloat16(device):
+        weights = _float16_instead(device)  # the config did not say how the weights are stored
+    return Precision(weights, weights)

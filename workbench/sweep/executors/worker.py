@@ -1,0 +1,121 @@
+"""An engine in another process, built like the caller's. Nothing here knows of Ray."""
+
+from __future__ import annotations
+
+import os
+import socket
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workbench.engine.config import EngineConfig
+from workbench.errors import EngineError
+from workbench.inspect.tensors.capture import CaptureSpec
+from workbench.models.loading.checkpoint import Checkpoint
+from workbench.runtime.core import Runtime
+from workbench.sweep.executors.local import Outcome, answer_all
+from workbench.sweep.plan import Task
+from workbench.sweep.storage.folder import Record, Scratch
+from workbench.sweep.storage.provenance import describe_model, fingerprint
+
+Card = tuple[str, str]  # a machine's name, and the card's name in CUDA_VISIBLE_DEVICES there
+
+
+class LoadResult(Enum):
+    LOADED = auto()
+    NEEDS_CHECKPOINT = auto()  # this machine lacks the caller's folder, which `receive` then takes
+    CARD_IN_USE = auto()  # by the caller's own engine
+
+
+def cards_at(indices: Iterable[int]) -> list[Card]:
+    """The cards that this process numbers so, under names that other processes share."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return [(socket.gethostname(), visible.split(",")[i].strip() if visible else str(i)) for i in indices]
+
+
+def cards_of(runtime: Runtime) -> list[Card]:
+    first = runtime.device.index
+    return cards_at(range(first, first + len(runtime.shards))) if runtime.device.type == "cuda" else []
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    """How to load a model again, and what that must come to."""
+
+    model: Record
+    folder: str | None  # None for a model on the hub
+    config: EngineConfig
+    arguments: dict[str, Any]
+    cards: list[Card]  # the caller's
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> WorkerConfig:
+        facts, checkpoint = runtime.describe(), runtime.family.checkpoint
+        arguments = {
+            "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",
+            "device": runtime.device.type,
+            "revision": checkpoint.revision,
+            "seed": None,  # every task brings its own
+            "kernels": "reference" if facts["kernels"] == "reference" else "auto",
+            "limit_mm_per_prompt": dict(runtime.prompts.limits),
+            "mm_processor_kwargs": runtime.prompts.defaults.given(),
+        }
+        folder = None if checkpoint.revision else str(checkpoint.folder.absolute())
+        # The context sizes videos and ends answers, so it must not follow a node's free memory.
+        config = replace(runtime.config, max_model_len=runtime.capacity.context)
+        return cls(describe_model(runtime), folder, config, arguments, cards_of(runtime))
+
+
+class Worker:
+    def __init__(self, recipe: WorkerConfig, captures: Sequence[CaptureSpec], threads: int) -> None:
+        self._recipe, self._captures = recipe, captures
+        self._copy: Scratch | None = None
+        self._runtime: Runtime | None = None
+        self._warnings: list[str] = []
+        torch.set_num_threads(threads)
+        warnings.showwarning = lambda message, *_, **__: self._warnings.append(str(message))
+
+    def load(self) -> LoadResult:
+        recipe = self._recipe
+        if set(recipe.cards) & set(cards_at(range(len(recipe.cards)))):
+            return LoadResult.CARD_IN_USE
+        folder = recipe.folder if self._copy is None else str(self._copy.path)
+        if folder is not None and self._copy is None and not _holds(Path(folder), recipe.model):
+            return LoadResult.NEEDS_CHECKPOINT
+        self._runtime = Runtime(folder or recipe.model["name"], recipe.config, **recipe.arguments)
+        for name, value in describe_model(self._runtime).items():
+            if name != "name" and value != recipe.model[name]:
+                raise EngineError(
+                    f"A worker's model has {name}={value!r}, not {recipe.model[name]!r}: "
+                    "give every node the same checkpoint and the same vlm-workbench."
+                )
+        return LoadResult.LOADED
+
+    def receive(self, name: str, piece: bytes) -> None:
+        self._copy = self._copy or Scratch()
+        with (self._copy.path / name).open("ab") as file:
+            file.write(piece)
+
+    def answer(self, tasks: Sequence[Task]) -> tuple[list[Outcome], list[str]]:
+        """The outcomes, and the warnings that the caller has not had yet."""
+        assert self._runtime is not None
+        outcomes = list(answer_all(self._runtime, tasks, self._captures))
+        for outcome in outcomes:
+            if outcome.answer is not None:
+                outcome.answer["settings"]["model"] = self._recipe.model["name"]
+        messages, self._warnings = self._warnings, []
+        return outcomes, messages
+
+    def close(self) -> None:
+        self._copy = None
+        if self._runtime is not None:
+            self._runtime.close()
+
+
+def _holds(folder: Path, model: Record) -> bool:
+    return folder.is_dir() and fingerprint(Checkpoint(model["name"], folder)) == model["fingerprint"]

@@ -1,0 +1,1 @@
+"""Save a run, open it again, and resume it."""

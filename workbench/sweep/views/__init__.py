@@ -1,0 +1,1 @@
+"""A sweep as a table, a grid, a page or a plot."""

@@ -21,7 +21,6 @@ from workbench.cli import main
 from workbench.doctor import kernels
 from workbench.layers.weight_loading import weight_loaders_of
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.model import Model
 from workbench.models.registry import family_of
 
 
@@ -61,7 +60,7 @@ def bench(tiny, monkeypatch, capsys):
 def test_the_2b_shape_has_the_published_number_of_parameters(tmp_path):
     shapes.write_metadata("qwen2-vl-2b", tmp_path)
     family = family_of(Checkpoint.find(tmp_path))
-    model = Model(family.spec, family.build_tower())
+    model = family.build_model()
     assert sum(parameter.numel() for parameter in model.parameters()) == 2_208_985_600
     assert len(weight_loaders_of(model)) == 729
 

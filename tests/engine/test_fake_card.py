@@ -22,7 +22,6 @@ from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.layers.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.runtime.parsing import from_question
 from workbench.runtime.prompting import PromptBuilder
@@ -48,7 +47,7 @@ def test_prefill_and_decode_stay_on_the_device_and_read_nothing_back(tmp_path, s
     ]
     ops = select_ops(torch.device("cuda", 0), torch.bfloat16, self_check=False)
     model, card = (
-        Model(family.spec, family.build_tower()),
+        family.build_model(),
         torch.device(device, 0 if device == "cuda" else None),
     )
 

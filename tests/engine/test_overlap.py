@@ -11,7 +11,6 @@ from tests.engine.graph_cases import ids, with_graphs
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM, EngineError
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.runner import Runner
 from workbench.runtime.parsing import from_messages
 from workbench.runtime.run import Run
@@ -83,7 +82,7 @@ def test_an_answers_pages_are_found_again_under_their_true_tokens(llm, qwen):
 
 
 def test_chunked_prefills_and_preemption_beside_unread_tokens(qwen_folder, qwen):
-    size = 9 * 16 * bytes_per_token(qwen._runtime.family.spec, torch.float32)
+    size = 9 * 16 * qwen._runtime.family.kv_bytes_per_token(torch.float32)
     limits = {"max_model_len": 144, "kv_cache_memory_bytes": size, "max_num_batched_tokens": 13}
     prompts = [ids(length, length) for length in (30, 17, 3, 41, 16, 9)]
     params = [replace(HOT if row % 2 else LONG, max_tokens=50 - 7 * row) for row in range(6)]

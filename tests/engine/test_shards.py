@@ -29,7 +29,6 @@ from workbench.layers.tapping import Tapper
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.quantization import use_int4
-from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.runtime.parsing import from_question
@@ -66,7 +65,7 @@ def family_with(folder, shape, **changes):
 
 
 def runner_parts(family, shard, card, packed=False):
-    model = Model(family.spec, family.build_tower(), shard)
+    model = family.build_model(shard)
     if packed:
         use_int4(model, Scheme("gptq", 128), lambda stem: stem.startswith("model.layers."))
     for module in model.held().values():

@@ -15,7 +15,6 @@ from tests.support.cases import CASES, LONG_CASES, SHORT_CASES
 from tests.support.oracle import Oracle
 from workbench import LLM, process_vision_info
 from workbench.engine.inputs import InputTables
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.prompt import Prompt
 
@@ -134,7 +133,7 @@ def test_a_preempted_request_resumes_to_the_same_answer(model, llm, oracle, case
     messages, _ = case(name)
     reference = oracle.generate(messages, 40)
     pages = -(-len(reference.prompt_token_ids) // 16) + 4
-    size = pages * 16 * bytes_per_token(llm._runtime.family.spec, llm._runtime.precision.compute)
+    size = pages * 16 * llm._runtime.family.kv_bytes_per_token(llm._runtime.precision.compute)
     rival = [{"role": "system", "content": ""}, {"role": "user", "content": "a"}]
     settings = {"max_model_len": pages * 16, "kv_cache_memory_bytes": size, "enable_prefix_caching": caching}
     with LLM(model, dtype="float32", **settings) as tight:

@@ -12,7 +12,6 @@ from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM
 from workbench.engine.job import Job
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.request import Request
 from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.scheduling.scheduler import Scheduler
@@ -155,7 +154,7 @@ def test_every_sequence_reads_its_own_keys_and_no_page_leaks(engine, rounds):
 @pytest.fixture(scope="module")
 def tight(qwen_folder, qwen):
     """An engine with room for little more than one request, and requests with their lone answers."""
-    size = 9 * 16 * bytes_per_token(qwen._runtime.family.spec, qwen._runtime.precision.compute)
+    size = 9 * 16 * qwen._runtime.family.kv_bytes_per_token(qwen._runtime.precision.compute)
     limits = {"max_model_len": 144, "kv_cache_memory_bytes": size, "max_num_batched_tokens": 29}
     with LLM(qwen_folder, device="cpu", **limits) as llm:
         cases = []

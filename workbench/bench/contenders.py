@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
 from time import perf_counter, sleep
-from typing import Any
+from typing import Any, cast
 
 from PIL.Image import Image
 
@@ -23,10 +23,10 @@ from workbench.bench.cases import (
     staggered_figures,
 )
 from workbench.bench.isolation import DoesNotFitError
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.loop import Stats
 from workbench.engine.request import Completion, Request, Update
 from workbench.llm import LLM
+from workbench.models.model import Model
 from workbench.runtime.parsing import from_question, from_raw
 from workbench.runtime.query import Query
 from workbench.runtime.run import Run
@@ -133,18 +133,16 @@ class Ours:
         family, plan = self.runtime.family, self.llm.plan(picture, question, **self.media)
         spec, tower, tokens = family.spec, family.tower_spec, plan.prompt_tokens
         ranks = self.runtime.config.tensor_parallel_size
-        step_bytes = self.runtime.engine.call(
-            lambda runner: (
-                ranks * sum(p.nbytes for p in runner.model.model.layers.parameters())
-                + runner.model.model.embed_tokens.weight.nbytes
-            )
+        model = cast(Model, self.runtime.engine.call(lambda runner: runner.model)).model
+        step_bytes = (
+            ranks * sum(p.nbytes for p in model.layers.parameters()) + model.embed_tokens.weight.nbytes
         )
         patches = plan.tokens * tower.merge**2
         per_patch = tower.width * (4 * tower.width + 2 * tower.mlp_width + 2 * patches)
         attention = spec.head_dim * (2 * spec.width * (spec.heads + spec.kv_heads) + spec.heads * tokens)
         per_token = attention + 3 * spec.width * spec.mlp_width
         operations = 2 * (patches * tower.depth * per_patch + tokens * spec.layers * per_token)
-        return step_bytes, bytes_per_token(spec, self.runtime.precision.compute), operations
+        return step_bytes, self.runtime.family.kv_bytes_per_token(self.runtime.precision.compute), operations
 
     def _request(
         self,

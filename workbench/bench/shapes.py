@@ -64,11 +64,10 @@ def write_random_weights(folder: Path) -> None:
     from workbench.layers.weight_loading import weight_loaders_of
     from workbench.models.loading.checkpoint import Checkpoint
     from workbench.models.loading.quantization import read_scheme, use_int4
-    from workbench.models.model import Model
     from workbench.models.registry import family_of
 
     family = family_of(Checkpoint.find(folder))
-    model, generator = Model(family.spec, family.build_tower()), torch.Generator().manual_seed(0)
+    model, generator = family.build_model(), torch.Generator().manual_seed(0)
     noise = (0.02 * torch.randn(1_000_003, generator=generator)).bfloat16()
     codes = torch.randint(-(2**31), 2**31, noise.shape, generator=generator).int()
     sources = {"qweight": codes, "qzeros": codes, "scales": noise.abs().half() / 5}

@@ -9,7 +9,6 @@ import psutil
 import torch
 
 from workbench.checks import check_bool, check_int, check_names, check_number
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.engine.scheduling.blocks import SPARE_PAGES
 from workbench.errors import InputError
 from workbench.models.loading.quantization import METHODS
@@ -68,9 +67,11 @@ class Capacity:
     kept_free: int  # bytes that cached prompts leave for activations, and for another model
 
     @classmethod
-    def plan(cls, config: EngineConfig, spec: DecoderSpec, dtype: torch.dtype, room: int) -> Capacity:
-        """`room` is the memory, in bytes, that the engine may use beside the weights."""
-        page_bytes = bytes_per_token(spec, dtype) * PAGE_SIZE
+    def plan(
+        cls, config: EngineConfig, spec: DecoderSpec, dtype: torch.dtype, token_bytes: int, room: int
+    ) -> Capacity:
+        """`token_bytes` is one token's KV cache. `room` is the bytes that may be used beside the weights."""
+        page_bytes = token_bytes * PAGE_SIZE
         context = config.context(spec)
         pages = (config.kv_cache_memory_bytes or int(room * KV_SHARE)) // page_bytes
         if pages * PAGE_SIZE < context:

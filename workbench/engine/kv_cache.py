@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from workbench.models.spec import DecoderSpec
-from workbench_kernels import PAGE_SIZE
-
-
-def bytes_per_token(spec: DecoderSpec, dtype: torch.dtype) -> int:
-    return 2 * spec.layers * spec.kv_heads * spec.head_dim * dtype.itemsize
+from workbench.layers.state import PagedState
 
 
 class KVCache:
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, device: torch.device) -> None:
-        empty = torch.empty(0, spec.kv_heads, PAGE_SIZE, spec.head_dim, dtype=dtype, device=device)
-        self.layers: list[tuple[Tensor, Tensor]] = [(empty, empty)] * spec.layers
+    def __init__(self, states: Sequence[PagedState], dtype: torch.dtype, device: torch.device) -> None:
+        self._empty = [state.empty(dtype, device) for state in states]
+        self.clear()
 
     @property
     def pages(self) -> int:
@@ -29,8 +26,7 @@ class KVCache:
                 self.layers[index] = _resized(keys, pages), _resized(values, pages)
 
     def clear(self) -> None:
-        empty = _resized(self.layers[0][0], 0)
-        self.layers = [(empty, empty)] * len(self.layers)
+        self.layers: list[tuple[Tensor, Tensor]] = list(self._empty)
 
 
 def _resized(old: Tensor, pages: int) -> Tensor:

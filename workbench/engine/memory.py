@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 
 from workbench.engine.config import KV_SHARE, EngineConfig
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.errors import InputError
 from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
@@ -73,20 +73,21 @@ class LoadPlan:
     def _need(self, shard: Shard) -> MemoryEstimate:
         spec, config = self.family.spec, self.config
         precision = expected_precision(self.family.checkpoint, self.dtype, self.device)
-        # The layers are all alike, so one stands for the rest.
-        model = Model(replace(spec, layers=1), self.family.build_tower(), shard)
+        kinds = Counter(self.family.layer_kinds)  # one layer stands for all of its kind
+        model = Model(spec, self.family.build_tower(), list(kinds), shard)
         if self.scheme is not None:
             use_int4(model, self.scheme, lambda stem: stem.startswith("model.layers."))
         for module in model.held().values():
             allocate(module, torch.device("meta"), precision.weights, precision.compute)
-        layer = sum(parameter.nbytes for parameter in model.model.layers.parameters())
+        repeats = zip(model.model.layers, kinds.values())
+        others = sum((count - 1) * own.nbytes for layer, count in repeats for own in layer.parameters())
 
-        cache = self.context * bytes_per_token(replace(spec, kv_heads=shard.kv_heads.size), precision.compute)
+        cache = self.context * self.family.kv_bytes_per_token(precision.compute, shard)
         tokens = min(config.max_num_batched_tokens, config.context(spec))
         step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
         # Unless it is given a size, the cache gets only its share of what the weights leave.
         working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
-        return MemoryEstimate(model.nbytes + (spec.layers - 1) * layer, working)
+        return MemoryEstimate(model.nbytes + others, working)
 
 
 def check_fit(load: LoadPlan, free: int, total: int) -> None:

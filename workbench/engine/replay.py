@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 # A tape keeps every layer's activations, and a larger batch spends its time in the kernels anyway.
 _MOST_SEQUENCES = 8
 _PAGES = 16  # a tape serves lengths up to a multiple of this many
-_WAIT = 2  # like steps before one is recorded, so that a batch that keeps changing pays nothing
+# Steps with the same batch size before one is recorded, so that a batch that keeps changing pays nothing.
+_WAIT = 2
 
 
 def why_no_replay(ops: Ops, enforce_eager: bool) -> str | None:
@@ -55,8 +56,8 @@ class DecodeReplay:
             )
         held_embeddings, held, tape = self._recorded
         held_embeddings.copy_(embeddings)
-        held.cos.copy_(step.cos)
-        held.sin.copy_(step.sin)
+        held.angles.cos.copy_(step.angles.cos)
+        held.angles.sin.copy_(step.angles.sin)
         held.slots.copy_(step.slots)
         held.batch.context_lens.copy_(step.batch.context_lens)
         held.batch.block_table[:, :width] = step.batch.block_table
@@ -71,7 +72,7 @@ class DecodeReplay:
             block_table=torch.nn.functional.pad(table, (0, pages - table.shape[1])),
             host_context_lens=(pages * PAGE_SIZE,) * count,  # which size attention's launch
         )
-        held = replace(step, batch=batch, cos=step.cos.clone(), sin=step.sin.clone())
+        held = replace(step, batch=batch)
         tape = Tape(lambda: layers(embeddings, held))
         self.failure = tape.obstacle
         self._recorded = None if self.failure else (embeddings, held, tape)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
@@ -20,10 +19,9 @@ from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Scored
 from workbench.engine.sampler import Sampler, summarise
 from workbench.engine.scheduling.scheduler import Chunk
-from workbench.layers.rotary import Rotary
 from workbench.layers.step import Step, Tapped
 from workbench.layers.transfer import upload
-from workbench.models.model import Model
+from workbench.models.protocol import EngineModel
 from workbench_kernels import Ops, PagedBatch
 
 # Logits for scores and captures are made this many rows at a time.
@@ -32,17 +30,16 @@ _LOGIT_ROWS = 128
 
 class Runner:
     def __init__(
-        self, model: Model, ops: Ops, dtype: torch.dtype, device: torch.device, encoder_cache_bytes: int
+        self, model: EngineModel, ops: Ops, dtype: torch.dtype, device: torch.device, encoder_cache_bytes: int
     ) -> None:
         self.model = model
         self.ops = ops
         self.dtype = dtype
         self.device = device
-        self.cache = KVCache(replace(model.spec, kv_heads=model.shard.kv_heads.size), dtype, device)
+        self.cache = KVCache(model.states, dtype, device)
         self.encoder = Encoder(model.visual, ops, dtype, device, encoder_cache_bytes)
         self.tables = InputTables()
         self.sampler = Sampler(ops, model.spec.vocab_size, device)
-        self.rotary = Rotary(model.spec.rope, model.spec.head_dim, model.spec.context, device)
         self.graphs: DecodeGraphs | DecodeReplay | None = None  # on a card, and on a CPU
         # A step that is launched early may compute a token past a stop. On a CPU that would be time lost.
         self.overlaps = device.type == "cuda"
@@ -113,7 +110,7 @@ class Runner:
             fill_unread_ids(tokens, sampled)
         embeddings = self._embed(tokens)
         if graphs is not None:
-            return graphs.run(self.model.model, embeddings, self._step(tokens, batch))
+            return graphs.run(self.model.run_layers, embeddings, self._step(tokens, batch))
         deepstack = self._place_visuals(chunks, inputs.query_starts, embeddings)
         tapped = [
             Tapped(
@@ -135,7 +132,7 @@ class Runner:
         return summarise(logits, self._sampled, max([job.request.params.logprobs or 0 for job in jobs]))
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        return self.model.model.embed_tokens(tokens[0]).to(self.dtype)
+        return self.model.embed(tokens[0]).to(self.dtype)
 
     def _step(
         self,
@@ -144,15 +141,14 @@ class Runner:
         deepstack: Tensor | None = None,
         tapped: Sequence[Tapped] = (),
     ) -> Step:
-        cos, sin = self.rotary(tokens[3:], tokens[2])
-        scale = self.rotary.query_scale(tokens[3:])
-        return Step(self.ops, cos, sin, tokens[1], batch, self.cache.layers, deepstack, tapped, scale)
+        angles = self.model.angles(tokens[3:], tokens[2])
+        return Step(self.ops, angles, tokens[1], batch, self.cache.layers, deepstack, tapped)
 
     def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
-        return self.model.model(embeddings, step)
+        return self.model.run_layers(embeddings, step)
 
     def _decode(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
-        return self.model.model(self._embed(tokens), self._step(tokens, batch))
+        return self.model.run_layers(self._embed(tokens), self._step(tokens, batch))
 
     def _place_visuals(
         self, chunks: Sequence[Chunk[Job]], query_starts: Sequence[int], embeddings: Tensor

@@ -20,7 +20,13 @@ def layers_at(family: Family, site: str, chosen: Selection) -> list[int]:
         if plain(chosen) not in (None, 0):
             raise InputError(f"{site!r} occurs once, so it has no layer {chosen!r}: leave the layer out.")
         return [0]
-    return select("layer", chosen, family.tower_spec.depth if in_tower(site) else family.spec.layers)
+    if in_tower(site):
+        return select("layer", chosen, family.tower_spec.depth)
+    having = [index for index, layer in enumerate(family.layer_outlines()) if site in layer.sites]
+    layers = select("layer", having if chosen is None and having else chosen, family.spec.layers)
+    for layer in set(layers).difference(having):
+        raise InputError(f"Layer {layer} has no site {site!r}. The layers that have it are {having}.")
+    return layers
 
 
 def in_tower(site: str) -> bool:
@@ -37,18 +43,15 @@ def rows_in_tower(family: Family, site: str, visual: Visual) -> int:
 def row_shape(family: Family, site: str, keys: int) -> tuple[int, ...]:
     """The axes after the first. `keys` is the length of an attention row."""
     spec, tower = family.spec, family.tower_spec
-    if site == "vision.out":
-        return (spec.width * (1 + spec.deepstack),)
-    sizes = {
-        "width": tower.width if in_tower(site) else spec.width,
-        "head": tower.heads if in_tower(site) else spec.heads,
-        "kv_head": spec.kv_heads,
-        "channel": spec.head_dim,
-        "neuron": spec.mlp_width,
-        "vocabulary": spec.vocab_size,
-        "key": keys,
+    outside_layers = {
+        "vision.block": (tower.width,),
+        "vision.pattern": (tower.heads,),
+        "vision.out": (spec.width * (1 + spec.deepstack),),
+        "embed": (spec.width,),
+        "logits": (spec.vocab_size,),
     }
-    return tuple(sizes[axis] for axis in SITES[site][1:])
+    shape = outside_layers.get(site) or max(layer.sites.get(site, ()) for layer in family.layer_outlines())
+    return (*shape, keys) if SITES[site][-1] == "key" else shape
 
 
 def room() -> int:

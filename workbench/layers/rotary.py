@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +31,12 @@ def inverse_frequencies(theta: float, channels: int) -> Tensor:
     return 1.0 / theta ** (torch.arange(0, channels, 2, dtype=torch.float32, device="cpu") / channels)
 
 
+class Angles(NamedTuple):
+    cos: Tensor  # float32 [tokens, head_dim / 2]
+    sin: Tensor
+    query_scale: Tensor | None = None  # float32 [tokens, 1, 1]: log-n attention's factor for each query
+
+
 class Rotary:
     """The decoder's angles, from (time, row, column) positions."""
 
@@ -40,17 +47,14 @@ class Rotary:
         self._frequencies = torch.stack([inverse_frequencies(base, head_dim) for base in bases]).to(device)
         self._axes = torch.tensor(_axis_of_each_frequency(spec, head_dim // 2)).to(device)
 
-    def __call__(self, positions: Tensor, ntk_levels: Tensor) -> tuple[Tensor, Tensor]:
-        """int64 [3, tokens] and [tokens] to cos and sin, float32 [tokens, head_dim / 2]."""
+    def __call__(self, positions: Tensor, ntk_levels: Tensor) -> Angles:
+        """From int64 [3, tokens] and [tokens]."""
         frequencies = self._frequencies.index_select(0, ntk_levels)
         angles = positions.T.index_select(1, self._axes).float() * frequencies
-        return angles.cos(), angles.sin()
-
-    def query_scale(self, positions: Tensor) -> Tensor | None:
-        """Log-n attention's factor for each query, as float32 [tokens, 1, 1]."""
         if self._logn_length is None:
-            return None
-        return ((positions[0] + 1).float().log() / math.log(self._logn_length)).clamp_(min=1)[:, None, None]
+            return Angles(angles.cos(), angles.sin())
+        scale = ((positions[0] + 1).float().log() / math.log(self._logn_length)).clamp_(min=1)
+        return Angles(angles.cos(), angles.sin(), scale[:, None, None])
 
 
 def patch_angles(cells: Tensor, head_dim: int, theta: float) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from workbench.layers.linear import Projection
+from workbench.layers.rotary import Angles
 from workbench.layers.tapping import Tapper
 from workbench_kernels import Ops, PagedBatch
 
@@ -26,15 +27,13 @@ class Tapped:
 @dataclass(frozen=True)
 class Step:
     ops: Ops
-    cos: Tensor  # float32 [tokens, head_dim / 2]
-    sin: Tensor
+    angles: Angles
     slots: Tensor  # int64 [tokens]: where each token's key and value go
     batch: PagedBatch
     cache: Sequence[tuple[Tensor, Tensor]]  # keys and values, by layer
     # [levels, tokens, width]: picture features to add after each of the first layers, zero for text.
     deepstack: Tensor | None = None
     tapped: Sequence[Tapped] = ()
-    query_scale: Tensor | None = None  # float32 [tokens, 1, 1]
 
     def project_out(self, projection: Projection, site: str, x: Tensor) -> Tensor:
         """From the heads or neurons at `site` back to [tokens, width]. Several ranks add up their shares."""

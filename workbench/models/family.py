@@ -5,22 +5,28 @@ from __future__ import annotations
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from PIL.Image import Image
 
 from workbench.grounding import Box, Point
 from workbench.media import MediaOptions
+from workbench.models.decoder import DecoderLayer, LayerKind
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import Stored, list_weights
+from workbench.models.model import Model
+from workbench.models.shards import Shard, plan_shards
 from workbench.models.spec import DecoderSpec
 from workbench.models.template import Turn, encode_chat
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
 from workbench.prompt import Kind, Visual
+
+_outline = lru_cache(DecoderLayer)
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,23 @@ class Family(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    @property
+    def layer_kinds(self) -> Sequence[LayerKind]:
+        return [LayerKind()] * self.spec.layers
+
+    def build_model(self, shard: Shard | None = None, *, stored_head: bool = False) -> Model:
+        """On the meta device. As in transformers, a stored head wins over a config that ties it."""
+        spec = replace(self.spec, tied=self.spec.tied and not stored_head)
+        return Model(spec, self.build_tower(), self.layer_kinds, shard or plan_shards(spec, 1)[0])
+
+    def layer_outlines(self, shard: Shard | None = None) -> list[DecoderLayer]:
+        """The layers on the meta device, to ask for their sites and state. Those of a kind are one object."""
+        shard = shard or plan_shards(self.spec, 1)[0]
+        return [_outline(kind, self.spec, shard) for kind in self.layer_kinds]
+
+    def kv_bytes_per_token(self, dtype: torch.dtype, shard: Shard | None = None) -> int:
+        return sum(layer.state.bytes_per_token(dtype) for layer in self.layer_outlines(shard))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -2,24 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import torch
 from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
-from workbench.models.decoder import Decoder
-from workbench.models.shards import Shard, plan_shards
+from workbench.layers.rotary import Angles, Rotary
+from workbench.layers.state import PagedState
+from workbench.layers.step import Step
+from workbench.models.decoder import Decoder, LayerKind
+from workbench.models.shards import Shard
 from workbench.models.spec import DecoderSpec
 from workbench.models.tower import VisionTower
 from workbench_kernels import Ops
 
 
 class Model(nn.Module):
-    def __init__(self, spec: DecoderSpec, visual: VisionTower, shard: Shard | None = None) -> None:
+    """The `EngineModel` of our own families."""
+
+    def __init__(
+        self, spec: DecoderSpec, visual: VisionTower, kinds: Sequence[LayerKind], shard: Shard
+    ) -> None:
         super().__init__()
         self.spec = spec
-        self.shard = shard or plan_shards(spec, 1)[0]
+        self.shard = shard
         self.visual = visual
-        self.model = Decoder(spec, self.shard)
+        self.model = Decoder(kinds, spec, shard)
         self.lm_head = None if spec.tied else Linear(spec.width, spec.vocab_size, bias=False)
 
     def held(self) -> dict[str, nn.Module]:
@@ -32,11 +42,29 @@ class Model(nn.Module):
     def nbytes(self) -> int:
         return sum(parameter.nbytes for module in self.held().values() for parameter in module.parameters())
 
-    def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
-        """Normed [rows, width] to float32 [rows, vocabulary].
+    @property
+    def states(self) -> Sequence[PagedState]:
+        return self.model.states
 
-        The sums are never rounded to half precision: bfloat16's steps between 16 and 32 are 0.125.
-        """
+    def embed(self, token_ids: Tensor) -> Tensor:
+        return self.model.embed_tokens(token_ids)
+
+    def angles(self, positions: Tensor, ntk_levels: Tensor) -> Angles:
+        return self._rotary(positions, ntk_levels)
+
+    def run_layers(self, embeddings: Tensor, step: Step) -> Tensor:
+        return self.model(embeddings, step)
+
+    def final_norm(self, residual: Tensor, ops: Ops) -> Tensor:
+        return self.model.norm(residual, ops)
+
+    def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
+        # The sums are never rounded to half precision: bfloat16's steps between 16 and 32 are 0.125.
         if self.lm_head is None:
             return ops.linear(hidden, self.model.embed_tokens.weight, None, torch.float32)
         return self.lm_head(hidden, ops, torch.float32)
+
+    @cached_property
+    def _rotary(self) -> Rotary:
+        """Made at the first step, once the weights are on their device."""
+        return Rotary(self.spec.rope, self.spec.head_dim, self.spec.context, self.model.norm.weight.device)

@@ -8,7 +8,6 @@ import random
 import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -110,13 +109,14 @@ class Runtime:
         self.weight_bytes = model.nbytes + sum(other.weight_bytes for other in others)
 
         # Every rank has the same pages. The fullest card bounds them, while ranks on a CPU share one memory.
-        share, kv_heads = config.gpu_memory_utilization, [shard.kv_heads.size for shard in self.shards]
+        share = config.gpu_memory_utilization
+        token_bytes = [self.family.kv_bytes_per_token(compute, shard) for shard in self.shards]
         if device.type == "cuda":
             room = min([room_beside(model.nbytes, device, share), *(other.room for other in others)])
-            held = max(kv_heads)
+            held = max(token_bytes)
         else:
-            room, held = room_beside(self.weight_bytes, device, share), sum(kv_heads)
-        self.capacity = Capacity.plan(config, replace(model.spec, kv_heads=held), compute, room)
+            room, held = room_beside(self.weight_bytes, device, share), sum(token_bytes)
+        self.capacity = Capacity.plan(config, model.spec, compute, held, room)
 
         parts = model, self.ops, compute, device, self.capacity.encoder_cache_bytes
         self.why_no_graphs: str | None

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.engine.graphs import DecodeGraphs
-from workbench.engine.kv_cache import bytes_per_token
 from workbench.prompt import Visual
 from workbench.runtime.core import Runtime
 from workbench.runtime.run import Run
@@ -48,7 +47,7 @@ class Plan:
             tuple(map(PlannedMedia.of, visuals)),
             len(run.prompt),
             run.runtime.capacity.context,
-            len(run.prompt) * bytes_per_token(family.spec, dtype),
+            len(run.prompt) * family.kv_bytes_per_token(dtype),
             max(family.tower_spec.peak_values(visual) for visual in visuals) * dtype.itemsize,
         )
 

@@ -16,7 +16,7 @@ import workbench as wb
 
 ray = pytest.importorskip("ray")
 
-from workbench.sweep import distributed  # noqa: E402
+from workbench.sweep.executors import distributed  # noqa: E402
 from workbench.sweep.executors.cluster import connected  # noqa: E402
 
 

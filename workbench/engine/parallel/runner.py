@@ -34,6 +34,8 @@ class WorkerStep:
 class LeadRunner(Runner):
     """Does all that a lone runner does, but shares the decoder's layers with the workers."""
 
+    model: Model
+
     def __init__(
         self,
         model: Model,
@@ -63,6 +65,8 @@ class LeadRunner(Runner):
 
 
 class WorkerRunner(Runner):
+    model: Model
+
     def follow(self, order: WorkerStep, group: Group) -> Tensor:
         if order.pages < self.cache.pages:
             self.clear_cache()  # as rank 0 has done, after a step that failed outside the layers
@@ -77,4 +81,4 @@ def _run_shard(model: Model, embeddings: Tensor, step: Step, group: Group, plan:
     group.broadcast(embeddings)
     if step.deepstack is not None:
         group.broadcast(step.deepstack)
-    return model.model(embeddings, RankStep.of(step, group, model.shard, plan))
+    return model.run_layers(embeddings, RankStep.of(step, group, model.shard, plan))

@@ -28,7 +28,7 @@ _NOTICE_SECONDS = 3.0  # how long a broken collective waits for the cause to be 
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """A worker's first message. It answers with `WorkerMemory`, and after that only ever with its last words."""
+    """A worker's first message. It answers with `WorkerMemory`, and after that only to report a fault."""
 
     checkpoint: Checkpoint
     shard: Shard

@@ -157,7 +157,7 @@ def lens(run: Run, layer: Selection, tokens: Tokens, word: str | None, top: int,
 
 def _decode(rows: Tensor, targets: Tensor, top: int, runner: Runner) -> tuple[Tensor, Tensor, Tensor]:
     """The top logprobs and ids of each row, and the logprob of its targets together."""
-    hidden = runner.model.model.norm(rows.to(runner.device, runner.dtype), runner.ops)
+    hidden = runner.model.final_norm(rows.to(runner.device, runner.dtype), runner.ops)
     logprobs = runner.model.logits(hidden, runner.ops).log_softmax(-1)
     values, ids = logprobs.topk(top)
     return values.cpu(), ids.cpu(), logprobs.gather(1, targets.to(runner.device)).logsumexp(1).cpu()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import torch
@@ -96,9 +96,7 @@ def build_model(
     family: Family, stored: Collection[str], scheme: Scheme | None, shard: Shard | None = None
 ) -> Model:
     """On the meta device, in the form that the stored tensors' names call for."""
-    # A stored head wins over the config's claim that it is tied, as in transformers.
-    has_head = "lm_head.weight" in stored or "lm_head.qweight" in stored
-    model = Model(replace(family.spec, tied=family.spec.tied and not has_head), family.build_tower(), shard)
+    model = family.build_model(shard, stored_head="lm_head.weight" in stored or "lm_head.qweight" in stored)
     if scheme is not None:
         # Configs do not reliably say what was left in float.
         use_int4(model, scheme, lambda stem: f"{stem}.qweight" in stored)

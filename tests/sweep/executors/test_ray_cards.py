@@ -10,7 +10,7 @@ import torch
 
 ray = pytest.importorskip("ray")
 
-from workbench.sweep import cluster, distributed, worker  # noqa: E402
+from workbench.sweep.executors import cluster, distributed, worker  # noqa: E402
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import torch
 from tests.support.published import PUBLISHED, needs_published
 from workbench import InputError
 from workbench.cli import main
-from workbench.doctor import fit, gpu, steps
+from workbench.doctor import fit, gpu
 from workbench.doctor.processes import Check, Outcome, run_checks
 from workbench.doctor.report import Report
 
@@ -51,7 +51,7 @@ def test_the_rehearsal_passes_with_the_extras_hidden(bare, tmp_path):
     assert done.returncode == 0, report
     assert results_in(report) == {
         "answer": "passed",
-        "verify": "not run",
+        "verify": "passed",
         "kernels": "passed",
         "tests/gpu, part 1 of 2": "passed",
         "tests/gpu, part 2 of 2": "passed",
@@ -62,15 +62,10 @@ def test_the_rehearsal_passes_with_the_extras_hidden(bare, tmp_path):
         "rehearsal",
         "shapes on cpu",
         "peak is on the shape",
-        "install torchvision",
+        "Agrees with transformers",
         torch.__version__.partition("+")[0],
     ):
         assert text in report
-
-
-def test_the_verify_step_passes_with_torchvision(capsys):
-    assert steps.verify("cpu")
-    assert "Agrees with transformers" in capsys.readouterr().out
 
 
 def test_the_gpu_marker_collects_with_the_extras_hidden(bare):

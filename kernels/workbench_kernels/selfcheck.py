@@ -149,6 +149,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
         "linear_int4": lambda: [
             (*samples.linear_int4(1, 144, 384, 128), torch.float32),
             samples.linear_int4(3, 144, 1152, 128),
+            samples.linear_int4(40, 144, 384, 128),
             samples.linear_int4(70, 144, 384, 128, bias=False),
         ],
         "penalise": lambda: [samples.penalise(1296)],

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda")
 DTYPES = ["bfloat16", "float16", "float32"]
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "penalise", "draw"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
 
 
 def served_by(ops, backend):

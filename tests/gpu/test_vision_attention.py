@@ -16,11 +16,14 @@ CUDA = torch.device("cuda")
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("geometry", [*TOWERS, (4, 4, 20)])
-@pytest.mark.parametrize("function", [flash.with_flash_attn, flash.with_torch])
+@pytest.mark.parametrize("function", [flash.with_flash_attn, flash.with_torch, flash.with_efficient])
 def test_on_a_card(function, geometry, dtype):
     if function is flash.with_flash_attn:
         pytest.importorskip("flash_attn")
-    if torch.cuda.get_device_capability() < (8, 0):
+    if torch.cuda.get_device_capability() < (8, 0) and (function, dtype) != (
+        flash.with_efficient,
+        torch.float16,
+    ):
         pytest.skip("flash attention needs compute capability 8.0")
     arguments = Samples(CUDA, dtype, *geometry).varlen_attention([64, 1, 531, 64])
     assert_matches(SimpleNamespace(varlen_attention=function), "varlen_attention", arguments)

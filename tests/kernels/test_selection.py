@@ -17,7 +17,7 @@ from workbench_kernels.cpu.tape import Tape
 from workbench_kernels.selfcheck import check_ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "penalise", "draw"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
 
 
 def served_by(ops, backend):

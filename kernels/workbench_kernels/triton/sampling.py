@@ -169,6 +169,6 @@ def draw(logits: Tensor, draws: Draws, seeds: Tensor) -> Tensor:
     )  # fmt: skip
     launch.run(
         choose_kernel, (rows,), weights, speeds, draws.settings, out, vocabulary,
-        BLOCK=_SEARCH_BLOCK, num_warps=_SEARCH_WARPS,
+        BLOCK=_SEARCH_BLOCK, num_warps=_SEARCH_WARPS, maxnreg=128,
     )  # fmt: skip
     return out

@@ -9,7 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from importlib.util import find_spec
 from itertools import pairwise
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +53,7 @@ class Reference:
         has_processor = any(checkpoint.folder.glob("*processor_config.json"))
         folder = (checkpoint if has_processor else own).folder
         try:
-            self.processor = transformers.AutoProcessor.from_pretrained(folder)
+            self.processor = _load_processor(folder, run)
             self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(
                 folder, backend=self.adapter.backend()
             )
@@ -175,6 +178,18 @@ def widened(block: nn.Module) -> Iterator[None]:
     finally:
         for parameter, data in stored:
             parameter.data = data
+
+
+def _load_processor(folder: Path, run: Run) -> Any:
+    """transformers' video processor imports torchvision, which a request without video can do without."""
+    import transformers
+
+    if find_spec("torchvision") or any(span.visual.kind == "video" for span in run.prompt.spans):
+        return transformers.AutoProcessor.from_pretrained(folder)
+    whole = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
+    parts = [name for name in whole.get_attributes() if name != "video_processor"]
+    without_video: Any = type(whole.__name__, (whole,), {"get_attributes": classmethod(lambda _: parts)})
+    return without_video.from_pretrained(folder)
 
 
 def _check(run: Run, reference: Checkpoint) -> None:

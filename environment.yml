@@ -14,7 +14,7 @@ dependencies:
       - torch>=2.11
       - torchvision>=0.26
       - transformers>=5.27,<6
-      - gradio>=6
+      - gradio>=6.24,<7
       - decord>=0.6; platform_machine == "x86_64" or platform_machine == "AMD64"
       - -e .[lab,server]
       # flash-attn is optional, and compiles against the torch above, so it cannot be part of this step.

@@ -221,7 +221,7 @@ class LLM:
 
     def _answer(self, queries: list[Query], progress: bool = False, capture: Captures = ()) -> list[Result]:
         if capture:
-            from workbench.inspect.tensors.capture import run_capturing
+            from workbench.inspect.tensors.capture_batch import run_capturing
 
             return [Result(run) for run in run_capturing(self._runtime, queries, capture, progress)]
         return [Result(run) for run in run_all(self._runtime, queries, progress)]

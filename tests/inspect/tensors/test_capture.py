@@ -11,7 +11,7 @@ from tests.support.agreement import stats
 from tests.support.cases import texture, user
 from workbench import InputError, SamplingParams, capture
 from workbench.inspect import sites
-from workbench.inspect.tensors import capture as capturing
+from workbench.inspect.tensors import capture_batch as capturing
 
 SHORT = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True)
 BATCH = [[user({"type": "image", "image": texture(56 + 28 * i, 56, i)}, f"Picture {i}?")] for i in range(4)]

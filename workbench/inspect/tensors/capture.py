@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,31 +13,26 @@ from typing import Literal
 import numpy as np
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_int, check_names
-from workbench.engine.request import Completion
 from workbench.errors import InputError
 from workbench.inspect.selection import Selection, is_several, plain, select, select_media
 from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
 from workbench.models.family import Family
 from workbench.prompt import Prompt
-from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
-from workbench.runtime.run import Run, prepare_all
+from workbench.runtime.run import Run
 from workbench.taps import LAYERLESS_SITES, SITES, Capture
 
 _PARTS = ("all", "prompt", "picture", "answer", "last")
-# Captures of the requests in flight stay below this, unless one alone is larger.
-_BYTES_IN_FLIGHT = 512 * 2**20
 # What an answer with no max_tokens counts as in a size estimate.
 _USUAL_ANSWER = 256
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _Declared(Capture):
+class CaptureTap(Capture):
     """The tap that a declaration comes to for one prompt."""
 
     name: str
@@ -68,7 +62,7 @@ class CaptureSpec:
             tokens = np.unique(select("tokens", None if isinstance(self.tokens, str) else self.tokens, count))
         else:
             tokens = self._tokens(family, prompt)
-        tap = _Declared(
+        tap = CaptureTap(
             site=self.site,
             layers=frozenset(layers),
             tokens=tokens,
@@ -154,8 +148,8 @@ def with_captures(query: Query, given: object) -> Query:
 
 def captured(run: Run) -> dict[str, Tensor]:
     """A finished run's declared tensors, by name. Those of a second sample end in "#1", and so on."""
-    taps = _declared(run)
-    tensors = _tensors(run, [tap for tap in taps if tap.file is None])
+    taps = capture_taps(run)
+    tensors = capture_tensors(run, [tap for tap in taps if tap.file is None])
     for file in {tap.file for tap in taps if tap.file is not None}:
         if not file.is_file():
             raise InputError(
@@ -167,48 +161,19 @@ def captured(run: Run) -> dict[str, Tensor]:
 
 def without_captured(run: Run) -> Run:
     """The run without its tensors, for a caller that has stored them."""
-    taps = tuple(tap for tap in run.taps if not isinstance(tap, _Declared))
+    taps = tuple(tap for tap in run.taps if not isinstance(tap, CaptureTap))
     return replace(run, taps=taps).answered([replace(done, recordings={}) for done in run.completions])
 
 
 def check_captures_fit(runs: Sequence[Run]) -> None:
     """Refuse prepared runs whose captures the host could not hold."""
-    kept = sum(_nbytes(run, tap) for run in runs for tap in _declared(run) if tap.out is None)
-    passing = max((sum(_nbytes(run, tap) for tap in _declared(run) if tap.out) for run in runs), default=0)
+    kept = sum(capture_nbytes(run, tap) for run in runs for tap in capture_taps(run) if tap.out is None)
+    passing = max(
+        (sum(capture_nbytes(run, tap) for tap in capture_taps(run) if tap.out) for run in runs), default=0
+    )
     remedy = "choose fewer layers or tokens, lower max_tokens, or give pool='mean'"
     check_fits("The captures of one request", passing, remedy)
     check_fits("The captures", kept + passing, f"{remedy}, or stream them to a folder with out=")
-
-
-def run_capturing(runtime: Runtime, queries: Sequence[Query], capture: object, progress: bool) -> list[Run]:
-    """Answer a batch, with only as many requests in flight as keeps their captures small."""
-    runs = prepare_all(runtime, [with_captures(query, capture) for query in queries])
-    check_captures_fit(runs)
-    first_numbers = {d.out: _open_folder(d.out) for d in declarations(capture) if d.out is not None}
-    sizes = [sum(_nbytes(run, tap) for tap in _declared(run)) for run in runs]
-    flying: dict[int, list[Future[Completion]]] = {}
-    started = 0
-    try:
-        with tqdm(desc="Generating", total=len(runs), delay=1, disable=not progress) as bar:
-            while flying or started < len(runs):
-                while started < len(runs) and len(flying) < 2 * runtime.config.max_num_seqs:
-                    if flying and sum(sizes[index] for index in (*flying, started)) > _BYTES_IN_FLIGHT:
-                        break
-                    flying[started] = runtime.engine.submit(runs[started].requests())
-                    started += 1
-                # Each request's first unfinished sample, or its last if it has none.
-                heads = [next((f for f in group if not f.done()), group[-1]) for group in flying.values()]
-                wait(heads, return_when=FIRST_COMPLETED)
-                for index in [i for i, group in flying.items() if all(future.done() for future in group)]:
-                    runs[index] = runs[index].answered([future.result() for future in flying.pop(index)])
-                    for folder, first in first_numbers.items():
-                        runs[index] = _write(runs[index], folder, first + index)
-                    bar.update()
-    finally:
-        for group in flying.values():
-            for future in group:
-                future.cancel()
-    return runs
 
 
 @cache
@@ -217,17 +182,17 @@ def _indices(count: int) -> np.ndarray:
     return np.arange(count)
 
 
-def _declared(run: Run) -> list[_Declared]:
-    return [tap for tap in run.taps if isinstance(tap, _Declared)]
+def capture_taps(run: Run) -> list[CaptureTap]:
+    return [tap for tap in run.taps if isinstance(tap, CaptureTap)]
 
 
-def _keys(run: Run, tap: _Declared, answer: int) -> int:
+def _keys(run: Run, tap: CaptureTap, answer: int) -> int:
     if tap.in_vision:
         return rows_in_tower(run.runtime.family, tap.site, run.prompt.spans[tap.media].visual)
     return len(run.prompt) + answer
 
 
-def _nbytes(run: Run, tap: _Declared) -> int:
+def capture_nbytes(run: Run, tap: CaptureTap) -> int:
     params = run.params
     answer = params.max_tokens or 0
     if run.query.params.max_tokens is None and not params.ignore_eos:
@@ -237,7 +202,7 @@ def _nbytes(run: Run, tap: _Declared) -> int:
     return 4 * params.n * len(tap.order) * rows * math.prod(row_shape(run.runtime.family, tap.site, keys))
 
 
-def _tensors(run: Run, taps: Sequence[_Declared]) -> dict[str, Tensor]:
+def capture_tensors(run: Run, taps: Sequence[CaptureTap]) -> dict[str, Tensor]:
     tensors = {}
     for sample, done in enumerate(run.completions):
         for tap in taps:
@@ -246,40 +211,3 @@ def _tensors(run: Run, taps: Sequence[_Declared]) -> dict[str, Tensor]:
                 values = F.pad(values, (0, _keys(run, tap, len(done.tokens)) - values.shape[-1]))
             tensors[f"{tap.name}#{sample}" if sample else tap.name] = values if tap.stacked else values[0]
     return tensors
-
-
-def _open_folder(folder: Path) -> int:
-    """The number of the next file, so that a later batch adds to a folder and overwrites nothing."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot write captures to {folder}: {error.strerror}. Give another out=.") from None
-    if not os.access(folder, os.W_OK | os.X_OK):
-        raise InputError(f"Cannot write captures to {folder}: it is read-only. Give another out=.")
-    numbers = (file.name.partition("-")[0] for file in folder.glob("*.safetensors"))
-    return max((int(number) + 1 for number in numbers if number.isdecimal()), default=0)
-
-
-def _write(run: Run, folder: Path, number: int) -> Run:
-    """Move the tensors meant for this folder into one file, which appears only once it is whole."""
-    taps = [tap for tap in _declared(run) if tap.out == folder]
-    file = folder / f"{number:06d}-{run.id}.safetensors"
-    facts = {
-        "model": run.runtime.family.checkpoint.name,
-        "prompt": run.query.question,
-        "text": run.completions[0].text,
-    }
-    unfinished = file.with_suffix(".partial")
-    try:
-        save_file(_tensors(run, taps), unfinished, facts)
-        unfinished.replace(file)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    completions = [
-        replace(done, recordings={tap: seen for tap, seen in done.recordings.items() if tap not in taps})
-        for done in run.completions
-    ]
-    moved = tuple(
-        replace(tap, file=file) if isinstance(tap, _Declared) and tap in taps else tap for tap in run.taps
-    )
-    return replace(run, taps=moved).answered(completions)

@@ -142,7 +142,7 @@ class Clock:
     ],
 )
 def test_the_verdict(statuses, ok, verdict):
-    checks = [Check("first", []), Check("second", [])]
+    checks = [Check("first", [], required=True), Check("second", [])]
     outcomes = {
         c.name: Outcome(c, status, output="x" * 99_999 + "end") for c, status in zip(checks, statuses)
     }

@@ -82,8 +82,13 @@ def take_turns(sides: Sequence[Side], workload: Workload, photo: Image, rounds: 
         )
         for work in works:
             for side in sides:
-                if (figures := side.run(work)) and turn:
+                figures = side.run(work)
+                if figures and turn:
                     side.figures[work.name].append(figures)
+                # A run that is cut short still leaves its figures, and a hung one can be told from a slow one.
+                shown = ", ".join(f"{name} {value:.4g}" for name, value in (figures or {}).items() if turn)
+                if figures:
+                    print(f"  {side.name}, {work.name}: {shown or 'done'}", file=sys.stderr)
     for side in sides:
         side.read_peak()
 

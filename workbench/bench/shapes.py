@@ -74,15 +74,15 @@ def write_random_weights(folder: Path) -> None:
     if scheme := read_scheme(family.checkpoint):
         use_int4(model, scheme, lambda stem: stem.startswith("model.layers."))
         noise = noise.half()  # as in the releases
-    slots = weight_loaders_of(model)
+    loaders = weight_loaders_of(model)
     shard: dict[str, torch.Tensor] = {}
     files: dict[str, str] = {}
-    for index, (name, slot) in enumerate(slots.items(), 1):
-        count = torch.Size(slot.shape).numel()
+    for index, (name, loader) in enumerate(loaders.items(), 1):
+        count = torch.Size(loader.shape).numel()
         source = sources.get(name.rpartition(".")[2], noise)
-        values = source.roll(index * 1009).repeat(count // len(source) + 1)[:count].view(slot.shape)
-        shard[name] = values + 1 if len(slot.shape) == 1 and name.endswith("weight") else values
-        if index == len(slots) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+        values = source.roll(index * 1009).repeat(count // len(source) + 1)[:count].view(loader.shape)
+        shard[name] = values + 1 if len(loader.shape) == 1 and name.endswith("weight") else values
+        if index == len(loaders) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             file = f"model-{index:05}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
             files |= dict.fromkeys(shard, file)

@@ -102,7 +102,7 @@ def _choose_shapes() -> tuple[list[str], list[str]]:
 
 def _correctness(device: str, workers: int) -> list[Check]:
     step = [sys.executable, "-m", "workbench.doctor.steps"]
-    checks = [Check(name, [*step, name, device]) for name in ("answer", "verify", "kernels")]
+    checks = [Check(name, [*step, name, device], required=True) for name in ("answer", "verify", "kernels")]
     pytest = [sys.executable, "-m", "pytest", str(_CLONE / "tests" / "gpu"), "-v", "-rsfE", "--tb=short"]
     pytest += ["--no-header", "--color=no", "--disable-warnings", "-p", "no:cacheprovider"]
     pytest += ["--rehearse"] if device == "cpu" else []
@@ -116,7 +116,7 @@ def _benchmark(shape: str, device: str) -> Check:
     command = [sys.executable, "-m", "workbench", "bench", "--shape", shape, "--quick", "--device", device]
     command += ["--batches", "1", "8", "--steps", "2"] if device == "cpu" else []
     # It is silent while it writes and loads the weights.
-    return Check(f"bench {shape}", command, patience=600)
+    return Check(f"bench {shape}", command, patience=180)
 
 
 def _environment(scratch: str, processes: int) -> dict[str, str]:

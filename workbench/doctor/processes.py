@@ -25,6 +25,7 @@ class Check:
     name: str
     command: Sequence[str]
     patience: float = 120  # seconds without any output, after which it counts as hung
+    required: bool = False  # the whole run fails unless this passes
     is_pytest: bool = False  # run with -v, so that the results so far can be read after a stop
 
 

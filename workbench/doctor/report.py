@@ -21,9 +21,8 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Running out of time is no failure, unless even the first check could not finish."""
-        statuses = [outcome.status for outcome in self._listed()]
-        return FAILED not in statuses and statuses[0] == PASSED
+        """The tests and the benchmarks may run out of time. The checks before them must have passed."""
+        return all(o.status == PASSED if o.check.required else o.status != FAILED for o in self._listed())
 
     def verdict(self) -> str:
         counts = Counter(outcome.status for outcome in self._listed())

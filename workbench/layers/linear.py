@@ -35,7 +35,7 @@ class Projection(Loadable):
             yield parent + name if name else path, part, slice(start, start + part.size)
             start += part.size
 
-    def slots(self, path: str) -> dict[str, WeightLoader]:
+    def weight_loaders(self, path: str) -> dict[str, WeightLoader]:
         if self.bias is None:
             return {}
         return {
@@ -65,8 +65,8 @@ class Linear(Projection):
     def forward(self, x: Tensor, ops: Ops, out_dtype: torch.dtype | None = None) -> Tensor:
         return ops.linear(x, self.weight, self.bias, out_dtype)
 
-    def slots(self, path: str) -> dict[str, WeightLoader]:
-        return super().slots(path) | {
+    def weight_loaders(self, path: str) -> dict[str, WeightLoader]:
+        return super().weight_loaders(path) | {
             f"{stem}.weight": WeightLoader((part.total, *self.stored_inputs), partial(self._fill, rows, part))
             for stem, part, rows in self.stems(path)
         }

@@ -17,8 +17,8 @@ class WeightLoader:
 class Loadable(nn.Module):
     """A module whose parameters are not stored one to one under its own name."""
 
-    def slots(self, path: str) -> dict[str, WeightLoader]:
-        """The slots for this module's own parameters, given its dotted path in the model."""
+    def weight_loaders(self, path: str) -> dict[str, WeightLoader]:
+        """The loaders for this module's own parameters, given its dotted path in the model."""
         raise NotImplementedError
 
 
@@ -26,7 +26,7 @@ def weight_loaders_of(model: nn.Module) -> dict[str, WeightLoader]:
     found: dict[str, WeightLoader] = {}
     for path, module in model.named_modules():
         if isinstance(module, Loadable):
-            found |= module.slots(path)
+            found |= module.weight_loaders(path)
             continue
         for name, parameter in module.named_parameters(path, recurse=False):
             found[name] = WeightLoader(tuple(parameter.shape), parameter.copy_)

@@ -1,4 +1,4 @@
-"""How a decoder layer's heads and neurons are dealt out to ranks. Shares need not be equal."""
+"""How a decoder layer's heads and neurons are divided among ranks. Shares need not be equal."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from workbench.errors import InputError
 from workbench.layers.shard_range import ShardRange
 from workbench.models.spec import DecoderSpec
 
-# Neurons are dealt in runs of the usual 4-bit group, which also keeps dense rows aligned.
+# Neurons are divided in runs of the usual 4-bit group, which also keeps dense rows aligned.
 _NEURONS_AT_ONCE = 128
 
 
@@ -37,7 +37,7 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
         )
     group = spec.heads // spec.kv_heads
     if ranks <= spec.kv_heads:
-        attention = [(kv * group, kv) for kv in _deal(spec.kv_heads, ranks)]
+        attention = [(kv * group, kv) for kv in _split(spec.kv_heads, ranks)]
     else:
         # Several ranks each keep a copy of one KV head, and share out the query heads that read it.
         attention = [
@@ -45,17 +45,17 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
                 ShardRange(kv * group + q.start, kv * group + q.stop, spec.heads),
                 ShardRange(kv, kv + 1, spec.kv_heads),
             )
-            for kv, holders in enumerate(_deal(ranks, spec.kv_heads))
-            for q in _deal(group, holders.size)
+            for kv, holders in enumerate(_split(ranks, spec.kv_heads))
+            for q in _split(group, holders.size)
         ]
     run = math.gcd(spec.mlp_width, _NEURONS_AT_ONCE)
     while spec.mlp_width // run < ranks:
         run //= 2
-    neurons = _deal(spec.mlp_width // run, ranks)
+    neurons = _split(spec.mlp_width // run, ranks)
     return [Shard(rank, *attention[rank], neurons[rank] * run) for rank in range(ranks)]
 
 
-def _deal(total: int, hands: int) -> list[ShardRange]:
+def _split(total: int, parts: int) -> list[ShardRange]:
     """Near-equal runs. The first is never the larger, since rank 0 has more to hold."""
-    edges = (total * hand // hands for hand in range(hands + 1))
+    edges = (total * part // parts for part in range(parts + 1))
     return [ShardRange(start, stop, total) for start, stop in pairwise(edges)]

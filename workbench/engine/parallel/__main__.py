@@ -47,8 +47,8 @@ def _serve(pipe: Connection) -> None:
     room = room_beside(model.nbytes, device, setup.memory_share)
     pipe.send(WorkerMemory(model.nbytes, room, [str(warning.message) for warning in caught]))
 
-    meeting: Rendezvous = pipe.recv()
-    group = Group(meeting.store_path, setup.shard.rank, meeting.ranks, device)
+    rendezvous: Rendezvous = pipe.recv()
+    group = Group(rendezvous.store_path, setup.shard.rank, rendezvous.ranks, device)
     runner = WorkerRunner(model, ops, precision.compute, device, encoder_cache_bytes=0)
     with torch.no_grad():
         while True:

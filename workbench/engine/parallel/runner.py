@@ -67,14 +67,14 @@ class LeadRunner(Runner):
 class WorkerRunner(Runner):
     model: Model
 
-    def follow(self, order: WorkerStep, group: Group) -> Tensor:
-        if order.pages < self.cache.pages:
+    def follow(self, sent: WorkerStep, group: Group) -> Tensor:
+        if sent.pages < self.cache.pages:
             self.clear_cache()  # as rank 0 has done, after a step that failed outside the layers
-        self.reserve(order.pages)
-        spec, (tokens, batch) = self.model.spec, order.inputs.to(self.device)
+        self.reserve(sent.pages)
+        spec, (tokens, batch) = self.model.spec, sent.inputs.to(self.device)
         embeddings = torch.empty(tokens.shape[1], spec.width, dtype=self.dtype, device=self.device)
-        deepstack = embeddings.new_empty(spec.deepstack, *embeddings.shape) if order.has_deepstack else None
-        return _run_shard(self.model, embeddings, self._step(tokens, batch, deepstack), group, order.taps)
+        deepstack = embeddings.new_empty(spec.deepstack, *embeddings.shape) if sent.has_deepstack else None
+        return _run_shard(self.model, embeddings, self._step(tokens, batch, deepstack), group, sent.taps)
 
 
 def _run_shard(model: Model, embeddings: Tensor, step: Step, group: Group, plan: TapPlan) -> Tensor:

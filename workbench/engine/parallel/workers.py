@@ -1,4 +1,4 @@
-"""Rank 0's hold on its worker processes: start them, send them orders, notice a death, and end them."""
+"""Rank 0's hold on its worker processes: start them, send them steps, notice a death, and end them."""
 
 from __future__ import annotations
 
@@ -84,19 +84,19 @@ class Workers:
         for message in sorted({message for report in reports for message in report.warnings}):
             warnings.warn(f"In a worker: {message}", RuntimeWarning, stacklevel=2)
         self._watcher.start()
-        meeting = Rendezvous(os.path.join(self._folder, "store"), len(self._pipes) + 1)
+        rendezvous = Rendezvous(os.path.join(self._folder, "store"), len(self._pipes) + 1)
         with self._guard():
-            self._send(meeting)
-            self._group = self._meet(meeting, device)
+            self._send(rendezvous)
+            self._group = self._form_group(rendezvous, device)
         return reports
 
     @contextmanager
-    def following(self, order: object) -> Iterator[Group]:
+    def following(self, step: object) -> Iterator[Group]:
         """Have the workers run a step beside the caller."""
         self.check()
         with self._guard():
             assert self._group is not None
-            self._send(order)
+            self._send(step)
             yield self._group
 
     def check(self) -> None:
@@ -142,17 +142,17 @@ class Workers:
         with suppress(OSError):  # `connect` says what became of it
             ours.send(setup)
 
-    def _meet(self, meeting: Rendezvous, device: torch.device) -> Group:
+    def _form_group(self, rendezvous: Rendezvous, device: torch.device) -> Group:
         """On a thread of its own, since a group that is still forming cannot be told of a death."""
         made: Future[Group] = Future()
 
         def make() -> None:
             try:
-                made.set_result(Group(meeting.store_path, 0, meeting.ranks, device))
+                made.set_result(Group(rendezvous.store_path, 0, rendezvous.ranks, device))
             except Exception as error:
                 made.set_exception(LostContactError(str(error)))
 
-        maker = threading.Thread(target=make, name="workbench-meeting", daemon=True)
+        maker = threading.Thread(target=make, name="workbench-rendezvous", daemon=True)
         maker.start()
         while maker.is_alive():
             self.check()

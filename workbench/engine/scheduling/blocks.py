@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable
 SPARE_PAGES = 1
 # Growing copies the cache and drops every recorded step, so it is done seldom and by much.
 _GROWTH = 4
+# Asking a card for its free memory is slow, so after a refusal this many evictions pass first.
+_ASK_AGAIN_AFTER = 256
 
 
 class BlockPool:
@@ -21,6 +23,7 @@ class BlockPool:
         """`size` and `limit` count the spare page. `affordable` gives how many more pages fit right now."""
         self.limit = limit
         self._affordable = affordable or (lambda: limit)
+        self._evictions_before_asking = 0
         self._holders = [0] * size
         self._blank = list(reversed(range(SPARE_PAGES, size)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached and unheld, least recently used first
@@ -49,7 +52,8 @@ class BlockPool:
         needed = SPARE_PAGES + self.held + fresh + sum(page in self._idle for page in cached)
         if needed > self.limit:
             return None
-        if fresh > len(self._blank) and self.size < self.limit:
+        may_grow = self.size < self.limit and self._evictions_before_asking <= 0
+        if needed > self.size or (may_grow and fresh > len(self._blank)):
             self._grow(needed, self.size + fresh - len(self._blank))
         for page in cached:
             self._idle.pop(page, None)
@@ -86,8 +90,11 @@ class BlockPool:
             added = range(self.size, min(self.limit, max(needed, wanted, least_step)))
             self._holders += [0] * len(added)
             self._blank[:0] = reversed(added)
+        else:
+            self._evictions_before_asking = _ASK_AGAIN_AFTER
 
     def _evict(self) -> int:
+        self._evictions_before_asking -= 1
         page, _ = self._idle.popitem(last=False)
         del self._page_of[self._hash_of.pop(page)]
         return page

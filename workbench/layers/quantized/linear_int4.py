@@ -21,7 +21,7 @@ _PANEL_WEIGHTS = 1 << 22  # repacked at a time
 
 
 class Int4Linear(Projection):
-    """The 4-bit form of `dense`. Its g_idx slots must be filled before its qweight slots.
+    """The 4-bit form of `dense`. Its g_idx loaders must be filled before its qweight loaders.
 
     Act-order scatters each group over the inputs. The columns are then held sorted by group, and the
     inputs are put in that order on the way in.
@@ -55,8 +55,8 @@ class Int4Linear(Projection):
             results.append(ops.linear_int4(inputs, weight[rows], bias, out_dtype))
         return results[0] if len(results) == 1 else torch.cat(results, dim=1)
 
-    def slots(self, path: str) -> dict[str, WeightLoader]:
-        found = super().slots(path)
+    def weight_loaders(self, path: str) -> dict[str, WeightLoader]:
+        found = super().weight_loaders(path)
         for stem, part, rows in self.stems(path):
             fills = {
                 "qweight": partial(self._fill_codes, rows, part),

@@ -72,10 +72,10 @@ def load_model(
     family.checkpoint.fetch_weights()
     stored = family.stored_tensors()
     model = build_model(family, stored, scheme, shard)
-    slots = weight_loaders_of(model)
-    fillers = _filler_biases(stored, slots)
+    loaders = weight_loaders_of(model)
+    fillers = _filler_biases(stored, loaders)
     stored = {name: tensor for name, tensor in stored.items() if name not in fillers}
-    check_weights(stored, slots)
+    check_weights(stored, loaders)
     for tensor in fillers.values():
         if tensor.read().any():
             raise InputError(f"{tensor.name} is not zero, but the model has no such bias: download it again.")
@@ -84,11 +84,11 @@ def load_model(
     precision = Precision(dtype, dtype) if dtype else _automatic_precision(floats, device)
     for module in model.held().values():
         allocate(module, device, precision.weights, precision.compute)
-    held, slots = tuple(model.held()), weight_loaders_of(model)
+    held, loaders = tuple(model.held()), weight_loaders_of(model)
     wanted = {name: tensor for name, tensor in stored.items() if name.startswith(held)}
     for name in [name for name in wanted if name.endswith(".g_idx")]:
-        slots[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
-    fill_weights(wanted, slots)
+        loaders[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
+    fill_weights(wanted, loaders)
     return model, precision
 
 
@@ -138,10 +138,10 @@ def _float16_instead(card: torch.device) -> torch.dtype:
     return torch.float16
 
 
-def _filler_biases(stored: Mapping[str, Stored], slots: Mapping[str, WeightLoader]) -> dict[str, Stored]:
+def _filler_biases(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoader]) -> dict[str, Stored]:
     """AutoGPTQ saves a bias of zeros for each projection that has none."""
-    biases = (name.removesuffix("qweight") + "bias" for name in slots if name.endswith(".qweight"))
-    return {name: stored[name] for name in biases if name in stored and name not in slots}
+    biases = (name.removesuffix("qweight") + "bias" for name in loaders if name.endswith(".qweight"))
+    return {name: stored[name] for name in biases if name in stored and name not in loaders}
 
 
 def _automatic_precision(stored: Iterable[Stored], device: torch.device) -> Precision:

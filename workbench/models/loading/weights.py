@@ -40,17 +40,17 @@ def list_weights(checkpoint: Checkpoint) -> list[Stored]:
     return [tensor for file in checkpoint.weight_files for tensor in _list_file(file)]
 
 
-def check_weights(stored: Mapping[str, Stored], slots: Mapping[str, WeightLoader]) -> None:
+def check_weights(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoader]) -> None:
     """Both are keyed by the model's names."""
     problems = []
-    if missing := slots.keys() - stored.keys():
+    if missing := loaders.keys() - stored.keys():
         problems.append(f"lacks {_some(missing)}")
-    if unexpected := stored.keys() - slots.keys():
+    if unexpected := stored.keys() - loaders.keys():
         problems.append(f"has unexpected {_some(stored[name].name for name in unexpected)}")
     if misshapen := [
-        f"{tensor.name} is {list(tensor.shape)}, not {list(slots[name].shape)}"
+        f"{tensor.name} is {list(tensor.shape)}, not {list(loaders[name].shape)}"
         for name, tensor in stored.items()
-        if name in slots and tensor.shape != slots[name].shape
+        if name in loaders and tensor.shape != loaders[name].shape
     ]:
         problems.append(f"has wrong shapes in {_some(misshapen)}")
     if problems:
@@ -58,13 +58,13 @@ def check_weights(stored: Mapping[str, Stored], slots: Mapping[str, WeightLoader
 
 
 @torch.no_grad()
-def fill_weights(stored: Mapping[str, Stored], slots: Mapping[str, WeightLoader]) -> None:
+def fill_weights(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoader]) -> None:
     """Copy shard by shard. The largest tensors go first, while most of the model is still untouched."""
     order = sorted(stored, key=lambda name: (stored[name].file, -stored[name].nbytes))
     total = sum(tensor.nbytes for tensor in stored.values())
     with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, delay=0.2, mininterval=0.5) as bar:
         for name in order:
-            slots[name].fill(stored[name].read())
+            loaders[name].fill(stored[name].read())
             bar.update(stored[name].nbytes)
 
 

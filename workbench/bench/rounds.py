@@ -85,7 +85,7 @@ def take_turns(sides: Sequence[Side], workload: Workload, photo: Image, rounds: 
                 figures = side.run(work)
                 if figures and turn:
                     side.figures[work.name].append(figures)
-                # A run that is cut short still leaves its figures, and a hung one can be told from a slow one.
+                # A run that is cut short thus leaves its figures, and a slow one is not taken for hung.
                 shown = ", ".join(f"{name} {value:.4g}" for name, value in (figures or {}).items() if turn)
                 if figures:
                     print(f"  {side.name}, {work.name}: {shown or 'done'}", file=sys.stderr)

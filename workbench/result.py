@@ -14,15 +14,16 @@ from torch import Tensor
 from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
-from workbench.inspect.attention.decoder import Attention, Words, attention
-from workbench.inspect.attention.tower import Place, patch_attention
+from workbench.inspect.attention.decoder import Attention, attention
+from workbench.inspect.attention.tower import PointOrBox, patch_attention
 from workbench.inspect.compare.verify import verify
 from workbench.inspect.compare.verify_report import Verification
 from workbench.inspect.edits.rerun import control, rerun
 from workbench.inspect.edits.scan import Scan, scan
 from workbench.inspect.layout import Layout, backdrops, layout_of
-from workbench.inspect.selection import Selection, media_of, select_media
-from workbench.inspect.tensors.activations import Tokens, activations
+from workbench.inspect.selection import Selection, layer_or_layers, media_of, select_media
+from workbench.inspect.selector import TextTokens, Tokens
+from workbench.inspect.tensors.activations import activations
 from workbench.inspect.tensors.capture import captured
 from workbench.inspect.tensors.confidence import Confidence, confidence
 from workbench.inspect.tensors.lens import Lens, lens
@@ -116,9 +117,10 @@ class Result:
         points = [region for region in regions if isinstance(region, Point)]
         return draw_boxes(backdrops(visual)[0].resize(visual.source_size), boxes, points)
 
+    @layer_or_layers
     def attention(
         self,
-        token: Words = None,
+        token: TextTokens = None,
         layers: Selection = None,
         heads: Selection = None,
         *,
@@ -132,9 +134,10 @@ class Result:
         """
         return attention(self._run, token, layers, heads, method, of)
 
+    @layer_or_layers
     def patch_attention(
         self,
-        where: Place,
+        where: PointOrBox,
         layers: Selection = None,
         heads: Selection = None,
         *,
@@ -144,11 +147,13 @@ class Result:
         """Where the patch at (x, y), or the patches in a box, looked inside the vision tower."""
         return patch_attention(self._run, where, layers, heads, media_of(where, media), frame)
 
+    @layer_or_layers
     def lens(
         self,
         layer: Selection = None,
         tokens: Tokens = None,
         *,
+        of: str | None = None,
         word: str | None = None,
         top: int = 5,
         media: int | None = None,
@@ -157,7 +162,7 @@ class Result:
 
         By default it reads the tokens that predicted the answer, and for a single layer the picture too.
         """
-        return lens(self._run, layer, tokens, word, top, media_of(tokens, media))
+        return lens(self._run, layer, tokens, of, word, top, media_of(tokens, media))
 
     def score(self, answers: str | Iterable[str]) -> Scores:
         """{answer: logprob} for answers exactly as spelt. Its `blank` has the same for a white picture."""
@@ -182,20 +187,23 @@ class Result:
         """From pixels to token indices and back."""
         return layout_of(self._run)
 
+    @layer_or_layers
     def activations(
         self,
         site: str,
         layer: Selection = None,
         tokens: Tokens = None,
         *,
+        of: str | None = None,
         media: int | None = None,
         spatial: bool = False,
     ) -> Tensor:
         """The tensor at a site: float32 [prompt + answer tokens, ...]. See docs/tensors.md.
 
         Several layers, or None for all, add a first axis. `spatial` lays one picture out as its grid.
+        With of="prompt" or of="answer", `tokens` counts, or finds its word, in that part alone.
         """
-        return activations(self._run, site, layer, tokens, media_of(tokens, media), spatial)
+        return activations(self._run, site, layer, tokens, of, media_of(tokens, media), spatial)
 
     @property
     def captured(self) -> dict[str, Tensor]:

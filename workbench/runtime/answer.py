@@ -37,29 +37,24 @@ class TokenOffsets:
         """The tokens that overlap those characters."""
         return range(bisect_right(self._ends, start), min(bisect_left(self._starts, stop), len(self.pieces)))
 
-    def select(self, which: str | int | slice | Box | Point | None, what: str = "answer") -> Sequence[int]:
-        """The tokens of a word, of a box's coordinates, one token, a slice of them, or all.
+    def select(self, which: str | int, part: str = "answer") -> Sequence[int]:
+        """The tokens of a word that must be there, or one token."""
+        count = len(self.pieces)
+        if not isinstance(which, str):
+            return [check_int(f"{part} token index", which, -count, count - 1) % count]
+        if not (found := self.find(which, part)):
+            raise InputError(
+                f"{which!r} is not in the {part} {self.excerpt(part)!r}: "
+                "give one of its words, or a token index."
+            )
+        return found
+
+    def find(self, word: str, part: str) -> range:
+        """The tokens of a word, or none.
 
         A word is taken at its first occurrence in an answer, and at its last in a prompt, where that is
         the question and not the system message or an earlier turn.
         """
-        count = len(self.pieces)
-        if isinstance(which, str):
-            chosen: Sequence[int] = self._find(which, what)
-        elif which is None or isinstance(which, slice):
-            try:
-                chosen = sorted(range(count)[which or slice(None)])
-            except (TypeError, ValueError):
-                raise InputError(f"{which!r}: give a slice of whole numbers, and no step of 0.") from None
-        elif isinstance(which, Box | Point) and what == "answer":
-            chosen = self.tokens_of(*which.span)
-        else:
-            chosen = [check_int(f"{what} token index", which, -count, count - 1) % count]
-        if not chosen:
-            raise InputError(f"{which!r} selects none of the {what}'s {count} tokens: widen it.")
-        return chosen
-
-    def _find(self, word: str, what: str) -> range:
         # A whole word before part of one, and the exact case before another. Markup is the last resort.
         plain = re.sub(r"<\|\w+\|>|<\w+_\w+>", lambda match: "\0" * len(match[0]), self.text)
         escaped = re.escape(word)
@@ -71,11 +66,14 @@ class TokenOffsets:
                 f"(?i){escaped}",
             ):
                 if word and (matches := list(re.finditer(pattern, text))):
-                    return self.tokens_of(*matches[-1 if what == "prompt" else 0].span())
-        shown = self.text
-        if len(shown) > 200:
-            shown = "..." + shown[-200:] if what == "prompt" else shown[:200] + "..."
-        raise InputError(f"{word!r} is not in the {what} {shown!r}: give one of its words, or a token index.")
+                    return self.tokens_of(*matches[-1 if part == "prompt" else 0].span())
+        return range(0)
+
+    def excerpt(self, part: str) -> str:
+        """For an error message: the end of a long prompt, or the start of a long answer."""
+        if len(self.text) <= 200:
+            return self.text
+        return "..." + self.text[-200:] if part == "prompt" else self.text[:200] + "..."
 
 
 def regions_of(run: Run, media: int = -1, sample: int = 0) -> list[Box | Point]:
@@ -84,10 +82,10 @@ def regions_of(run: Run, media: int = -1, sample: int = 0) -> list[Box | Point]:
     if not spans:
         return []
     media = check_int("media", media, -len(spans), len(spans) - 1) % len(spans)
-    spelling = TokenOffsets(run.runtime.tokenizer, [token.token_id for token in tokens])
+    offsets = TokenOffsets(run.runtime.tokenizer, [token.token_id for token in tokens])
 
     def logprob(span: tuple[int, int] | None) -> float | None:
-        return None if span is None else sum(tokens[index].logprob for index in spelling.tokens_of(*span))
+        return None if span is None else sum(tokens[index].logprob for index in offsets.tokens_of(*span))
 
-    found = run.runtime.family.parse_boxes(spelling.text, spans[media].visual)
+    found = run.runtime.family.parse_boxes(offsets.text, spans[media].visual)
     return [replace(region, media=media, logprob=logprob(region.span)) for region in found]

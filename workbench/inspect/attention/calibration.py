@@ -20,6 +20,7 @@ from workbench.grounding.regions import XYXY, bounds
 from workbench.inspect.attention import combine as maps
 from workbench.inspect.attention.rows import mean_row
 from workbench.inspect.layout import to_grid, token_map
+from workbench.inspect.selector import select_in_text
 from workbench.runtime.answer import TokenOffsets
 from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import from_question
@@ -105,7 +106,7 @@ def calibrate_heads(
 
     with tqdm(desc="Calibrating", total=len(tasks), delay=1, disable=not use_tqdm) as bar:
 
-        def judge(number: int, heads: list[tuple[int, int]] | None = None) -> maps.OnBox:
+        def score_maps(number: int, heads: list[tuple[int, int]] | None = None) -> maps.OnBox:
             """Of every head; or of the mean of `heads`, then the mean of all."""
             run, box, token = tasks[number]
             grids = _head_grids(run, token, number)
@@ -114,9 +115,9 @@ def calibrate_heads(
             bar.update()
             return maps.on_box(grids, run.prompt.spans[0].visual.extent, box)
 
-        shares = torch.from_numpy(np.mean([judge(number).share for number in choosing], 0)).float()
+        shares = torch.from_numpy(np.mean([score_maps(number).share for number in choosing], 0)).float()
         best = maps.best_heads(shares, top)
-        judged = [judge(number, best) for number in held_out]
+        judged = [score_maps(number, best) for number in held_out]
     hits, share, chance_hit, chance_share = (np.mean(column, 0).tolist() for column in zip(*judged))
     _CALIBRATIONS[runtime] = Calibration(
         best, shares, hits[0], share[0], (hits[1], share[1]), (chance_hit, chance_share), held_out
@@ -152,7 +153,7 @@ def _head_grids(run: Run, token: Any, number: int) -> np.ndarray:
     """Answer, and return every head's map, [layers, heads, rows, cols]."""
     run = run.answered(run.runtime.engine.run(run.requests()))
     try:
-        tokens = TokenOffsets(run.runtime.tokenizer, run.answer_ids).select(token)
+        tokens = select_in_text(TokenOffsets(run.runtime.tokenizer, run.answer_ids), token)
     except InputError as error:
         raise InputError(f"Example {number}: {error}") from error
     [span] = run.prompt.spans

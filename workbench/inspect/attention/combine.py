@@ -24,9 +24,9 @@ _SINK_TIMES, _SINK_SHARE = 5, 0.005
 def contrast(asked: Iterable[Tensor], generic: Iterable[Tensor]) -> tuple[Tensor, Tensor]:
     """A map [picture tokens] that sums to 1, and each head's weight in it, [layers, heads].
 
-    A head's attention to a token counts by the log of how much larger a part of the head's map it is than
-    under the generic prompt. A sink is as large in both, so it drops out. Heads are then weighted by their
-    totals, which favours the few that both look at the picture and follow the question.
+    For each head, gain = asked * max(0, log(p / q)), where p and q are `asked` and `generic` scaled to sum
+    to 1. A sink is as large in both, so it drops out. Each head's gain is then weighted by its own sum,
+    which favours the few heads that both look at the picture and follow the question.
     """
     total, weights = torch.zeros(()), []
     for ours, theirs in zip(asked, generic):

@@ -22,12 +22,12 @@ from workbench.inspect.attention.rows import generic_row, mean_row
 from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.overlay import draw_maps
 from workbench.inspect.selection import Selection, select
+from workbench.inspect.selector import TextTokens, select_in_text
 from workbench.runtime.answer import TokenOffsets, regions_of
 from workbench.runtime.run import Run
 from workbench.viz import html
 
-Words = str | int | slice | Box | Point | None
-Chosen = tuple[list[int], list[int]]  # layers and heads
+LayersAndHeads = tuple[list[int], list[int]]  # layers and heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,12 +73,7 @@ class Attention:
 
 
 def attention(
-    run: Run,
-    which: Words = None,
-    layers: Selection = None,
-    heads: Selection = None,
-    method: str = "contrast",
-    of: str = "answer",
+    run: Run, which: TextTokens, layers: Selection, heads: Selection, method: str, of: str
 ) -> Attention:
     check_names("attention method", [method], maps.METHODS)
     check_names("value of `of`:", [of], ("answer", "prompt"))
@@ -88,7 +83,7 @@ def attention(
     queries = tokens if of == "prompt" else [len(run.prompt) - 1 + token for token in tokens]
     explains = tokens if of == "answer" else range(len(run.answer_ids))
     row = mean_row(run, queries)
-    weights = row if layers is None and heads is None else row[_grid_of(chosen)]
+    weights = row if layers is None and heads is None else row[_index_of(chosen)]
     title = f"Attention for {text if len(text) <= 60 else text[:57] + '...'!r}"
     if not spans:
         return Attention(text, weights, [], 0.0, method, [], run, (), explains, f"{title}: no picture")
@@ -96,8 +91,8 @@ def attention(
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
     generic = cache(partial(generic_row, run))
-    suspects = _standing_out(run, row)
-    sinks = sorted(suspects and suspects & _standing_out(run, generic()))
+    suspects = _possible_sinks(run, row)
+    sinks = sorted(suspects and suspects & _possible_sinks(run, generic()))
     share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
     grids, how = _make_grids(run, row, generic, chosen, method)
     notes = [f"{share:.0%} on pictures", how]
@@ -109,8 +104,8 @@ def attention(
     return Attention(text, weights, grids, share, method, sinks, run, range(len(spans)), explains, caption)
 
 
-def _find(run: Run, which: Words, of: str) -> tuple[str, Sequence[int]]:
-    spelling = TokenOffsets(run.runtime.tokenizer, run.answer_ids if of == "answer" else run.prompt.token_ids)
+def _find(run: Run, which: TextTokens, of: str) -> tuple[str, Sequence[int]]:
+    offsets = TokenOffsets(run.runtime.tokenizer, run.answer_ids if of == "answer" else run.prompt.token_ids)
     if isinstance(which, Box | Point) and (of == "prompt" or which not in regions_of(run)):
         raise InputError(
             f"That {type(which).__name__} is not written in this {of}, so it has no query: give one of this "
@@ -118,54 +113,54 @@ def _find(run: Run, which: Words, of: str) -> tuple[str, Sequence[int]]:
         )
     if of == "prompt" and which is None and run.prompt.spans:
         which = slice(min(run.prompt.spans[-1].stop, len(run.prompt) - 1), None)
-    tokens = spelling.select(which, of)
-    return "".join(spelling.pieces[token] for token in tokens), tokens
+    tokens = select_in_text(offsets, which, of)
+    return "".join(offsets.pieces[token] for token in tokens), tokens
 
 
-def _grid_of(chosen: Chosen) -> tuple[Tensor, Tensor]:
+def _index_of(chosen: LayersAndHeads) -> tuple[Tensor, Tensor]:
     """What indexes [layers, heads, ...] by a choice of both."""
     return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
 
 
-def _standing_out(run: Run, row: Tensor) -> set[int]:
+def _possible_sinks(run: Run, row: Tensor) -> set[int]:
     """The picture tokens that look like sinks in one row. The object that was asked about may be one."""
     means = row.mean(1)
     found = (span.indices[maps.find_sinks(means[:, span.indices])] for span in run.prompt.spans)
     return {token for tokens in found for token in tokens.tolist()}
 
 
-def _on_pictures(run: Run, row: Tensor, chosen: Chosen) -> Iterator[Tensor]:
+def _on_pictures(run: Run, row: Tensor, chosen: LayersAndHeads) -> Iterator[Tensor]:
     """[chosen heads, picture tokens] for each chosen layer in turn."""
     keys = torch.from_numpy(np.concatenate([span.indices for span in run.prompt.spans]))
     return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
 
 
 def _make_grids(
-    run: Run, row: Tensor, generic: Callable[[], Tensor], chosen: Chosen, method: str
+    run: Run, row: Tensor, generic: Callable[[], Tensor], chosen: LayersAndHeads, method: str
 ) -> tuple[list[Tensor], str]:
     """Each picture's map, and how it was made."""
     asked = _on_pictures(run, row, chosen)
     if method == "raw":
-        return _lay_out(run, maps.mean(asked)), "raw mean"
+        return _to_grids(run, maps.mean(asked)), "raw mean"
     calibration = calibration_of(run.runtime)
     if method == "heads" and calibration is not None:
-        scores, count, source = calibration.shares[_grid_of(chosen)], len(calibration.heads), "calibrated"
+        scores, count, source = calibration.shares[_index_of(chosen)], len(calibration.heads), "calibrated"
     else:
         usual = _on_pictures(run, generic(), chosen)
         if method == "relative":
-            pairs = zip(_lay_out(run, maps.mean(asked)), _lay_out(run, maps.mean(usual)))
+            pairs = zip(_to_grids(run, maps.mean(asked)), _to_grids(run, maps.mean(usual)))
             ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
             return ratios, "relative to a generic prompt"
         values, scores = maps.contrast(asked, usual)
         if method == "contrast":
-            return _lay_out(run, values), "contrast with a generic prompt"
+            return _to_grids(run, values), "contrast with a generic prompt"
         count, source = DEFAULT_TOP, "uncalibrated"
     best = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, count)]
     values = maps.mean(one for layer, head in best for one in _on_pictures(run, row, ([layer], [head])))
-    return _lay_out(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
+    return _to_grids(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
 
 
-def _lay_out(run: Run, values: Tensor) -> list[Tensor]:
+def _to_grids(run: Run, values: Tensor) -> list[Tensor]:
     visuals = [span.visual for span in run.prompt.spans]
     parts = values.split([visual.num_tokens for visual in visuals])
     return [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,6 +14,7 @@ from torch import Tensor
 from workbench.checks import check_int, check_number
 from workbench.errors import InputError
 from workbench.inspect.erasing import erased
+from workbench.inspect.selection import as_list
 from workbench.runtime.run import Run
 from workbench.viz import html
 from workbench.viz.deletion import draw_deletion
@@ -59,8 +60,7 @@ def faithfulness(
     """`grids` are by picture, and `tokens` index the answer. Each point encodes the pictures again."""
     if not grids:
         raise InputError("The prompt has no picture, so there is nothing to erase: ask again with one.")
-    listed = list(fractions) if isinstance(fractions, Iterable) else [fractions]
-    parts = [check_number("fractions", part, 0, 1, above=True) for part in listed]
+    parts = [check_number("fractions", part, 0, 1, above=True) for part in as_list(fractions)]
     if not parts:
         raise InputError("fractions is empty: give at least one, as in [0.1, 0.2].")
     controls, rng = check_int("controls", controls, 1), np.random.default_rng(check_int("seed", seed, 0))

@@ -19,11 +19,11 @@ from workbench.inspect.tensors.activations import patch_order, stitch
 from workbench.runtime.run import Run
 from workbench.taps import Capture
 
-Place = Point | Box | Sequence[float]
+PointOrBox = Point | Box | Sequence[float]
 
 
 def patch_attention(
-    run: Run, where: Place, layers: Selection, heads: Selection, media: int, frame: int
+    run: Run, where: PointOrBox, layers: Selection, heads: Selection, media: int, frame: int
 ) -> Attention:
     """The mean row of the patches at a point or in a box. Its keys are the patches, in the tower's order."""
     family, media = run.runtime.family, select_media(run.prompt, media)
@@ -32,8 +32,8 @@ def patch_attention(
     order = stitch(span.visual, patch_order(run, span.visual))
     steps = order.reshape(-1, *order.shape[-2:])
     step = steps[check_int("frame", frame, -len(steps), len(steps) - 1)]
-    place = where.xy if isinstance(where, Point) else plain(where)
-    box = (*place, *place) if isinstance(place, list | tuple) and len(place) == 2 else place
+    given = where.xy if isinstance(where, Point) else plain(where)
+    box = (*given, *given) if isinstance(given, list | tuple) and len(given) == 2 else given
     queries = step.ravel()[overlapping(cell_boxes(step.shape, (0, 0, *span.visual.extent)), box)]
     if not len(queries):
         width, height = span.visual.source_size

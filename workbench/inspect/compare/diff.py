@@ -51,9 +51,9 @@ class Difference:
 
     @cached_property
     def first_token(self) -> int | None:
-        """The index at which the answers part, or None if they are the same."""
+        """The index at which the answers first differ, or None if they are the same."""
         a, b = self._runs
-        if self._same_words:
+        if self._same_vocabulary:
             return first_difference(a.answer_ids, b.answer_ids)
         return first_difference(*([*map(r.runtime.tokenizer.token_bytes, r.answer_ids)] for r in (a, b)))
 
@@ -64,15 +64,15 @@ class Difference:
         Near 0 is a tie. Below 0, a penalty or sampling overruled the model. None if one has no token there.
         """
         index, (a, b) = self.first_token, self._runs
-        if index is None or not self._same_words or index >= min(len(a.answer_ids), len(b.answer_ids)):
+        if index is None or not self._same_vocabulary or index >= min(len(a.answer_ids), len(b.answer_ids)):
             return None
 
-        def lead(run: Run, other: Run) -> float:
+        def advantage(run: Run, other: Run) -> float:
             request = run.replay(answer=other.answer_ids[: index + 1], score_from=len(run.prompt) + index)
             [done] = run.runtime.engine.run([request])
             return run.completions[0].tokens[index].logprob - done.scores[0].logprob
 
-        return lead(a, b), lead(b, a)
+        return advantage(a, b), advantage(b, a)
 
     @cached_property
     def boxes(self) -> list[BoxPair]:
@@ -98,7 +98,7 @@ class Difference:
         """
         a, b = self._runs
         shapes = [(f.spec.layers, f.spec.width, f.tower_spec) for f in (a.runtime.family, b.runtime.family)]
-        if not self._same_words or shapes[0] != shapes[1]:
+        if not self._same_vocabulary or shapes[0] != shapes[1]:
             return {}
         errors: dict[str, float] = {}
         for first, second in self._readers():
@@ -153,7 +153,7 @@ class Difference:
         return not any(run.runtime.engine.closed for run in self._runs)
 
     @property
-    def _same_words(self) -> bool:
+    def _same_vocabulary(self) -> bool:
         """Whether an id means the same to both models."""
         a, b = (run.runtime for run in self._runs)
         if a.family.spec.vocab_size != b.family.spec.vocab_size:
@@ -195,8 +195,8 @@ class Difference:
     def _summary(self) -> str:
         if (index := self.first_token) is None:
             return "The answers are the same."
-        spelt = (TokenOffsets(run.runtime.tokenizer, run.answer_ids).pieces[index:] for run in self._runs)
-        a, b = (repr(pieces[0]) if pieces else "the end" for pieces in spelt)
+        remaining = (TokenOffsets(run.runtime.tokenizer, run.answer_ids).pieces[index:] for run in self._runs)
+        a, b = (repr(pieces[0]) if pieces else "the end" for pieces in remaining)
         summary = f"The answers part at token {index}: {a} against {b}."
         if self._open and self.margin:
             summary += " Each puts its own ahead by {:.3g} and {:.3g} in log-probability.".format(

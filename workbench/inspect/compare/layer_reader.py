@@ -51,7 +51,7 @@ def row_error(rows: Tensor, reference: Tensor) -> float:
 
 
 def first_difference(a: Sequence[object], b: Sequence[object]) -> int | None:
-    """Where two sequences part. If one only runs on further, that is where the other ends."""
+    """The first index at which two sequences differ, or at which only one has ended."""
     ends = None if len(a) == len(b) else min(len(a), len(b))
     return next((index for index, (x, y) in enumerate(zip(a, b)) if x != y), ends)
 

@@ -1,4 +1,4 @@
-"""Run transformers on the same request, and name the first stage at which we part from it."""
+"""Run transformers on the same request, and name the first stage at which the two differ."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ def _verify(run: Run, reference: Reference, budget: int) -> Verification:
         unit = rounding_unit(run)
         if run.runtime.family.checkpoint.config.get("quantization_config"):
             unit += torch.finfo(reference.stored).eps  # dequantised weights were rounded to be stored
-        judge = StageComparator(unit)
-        ours, theirs = run_decoder(run, reference, inputs, judge, budget)
-        answer = check_answer(run, reference, ours, theirs, judge, budget)
-        stages += [_positions(run, reference.positions(inputs).numpy()), *judge.stages.values(), *answer]
+        comparator = StageComparator(unit)
+        ours, theirs = run_decoder(run, reference, inputs, comparator, budget)
+        answer = check_answer(run, reference, ours, theirs, comparator, budget)
+        stages += [_positions(run, reference.positions(inputs).numpy()), *comparator.stages.values(), *answer]
     return Verification(
         tuple(stages),
         f"transformers {reference.version} (float32, CPU)",

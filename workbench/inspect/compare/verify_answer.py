@@ -16,7 +16,7 @@ from workbench.runtime.run import Run
 
 
 def check_answer(
-    run: Run, reference: Reference, ours: Tensor, theirs: Tensor, judge: StageComparator, budget: int
+    run: Run, reference: Reference, ours: Tensor, theirs: Tensor, comparator: StageComparator, budget: int
 ) -> list[Stage]:
     """`ours` and `theirs` are what `run_decoder` returns."""
     tokens, tokenizer = run.completions[0].tokens, run.runtime.tokenizer
@@ -24,30 +24,30 @@ def check_answer(
     # Judging holds about eight tensors of this size.
     at_once = max(1, budget // (8 * 4 * run.runtime.family.spec.vocab_size))
     gaps, slacks = [], []
-    parted: list[tuple[str, bool]] = []  # with whether rounding explains it
+    mismatches: list[tuple[str, bool]] = []  # with whether rounding explains it
     for start in range(0, len(tokens), at_once):
         steps = np.arange(start, min(start + at_once, len(tokens)))
         replayed = LayerReader(run, "logits", steps + len(run.prompt) - 1, budget).read()
         logits = reference.head(theirs[steps])
-        judge.compare(stage_name("logits"), replayed, logits, head, head, ours[steps])
+        comparator.compare(stage_name("logits"), replayed, logits, head, head, ours[steps])
         # The answer came from decode steps, which round apart from the replay as it does from the reference.
-        noise = torch.maximum((replayed - logits).abs().amax(-1), judge.unit / 2 * logits.abs().amax(-1))
+        noise = torch.maximum((replayed - logits).abs().amax(-1), comparator.unit / 2 * logits.abs().amax(-1))
         for step, row, slack in zip(steps.tolist(), logits, (2 * MARGIN * noise).tolist()):
             token = tokens[step]
             gaps.append(abs(token.logprob - float(row.log_softmax(-1)[token.token_id])))
             slacks.append(slack)
-            if not _allows(run, step, row, 0):
+            if not _could_be_chosen(run, step, row, 0):
                 best = tokenizer.decode([int(_penalised(run, step, row).argmax())])
                 own = tokenizer.decode([token.token_id])
                 said = f"token {step} is {own!r}, and transformers prefers {best!r}"
-                parted.append((said, _allows(run, step, row, slack)))
+                mismatches.append((said, _could_be_chosen(run, step, row, slack)))
 
     worst = int(np.argmax(np.array(gaps) - np.array(slacks)))
     where = "" if gaps[worst] <= slacks[worst] else f"at token {worst}, as it was generated"
     # After a fault in a layer, the slack holds that fault too, and would excuse anything.
-    sound = all(stage.ok for stage in judge.stages.values())
-    refused = [said for said, tie in parted if not (tie and sound)]
-    detail = refused[0] if refused else f"a tie within rounding: {parted[0][0]}" if parted else ""
+    sound = all(stage.ok for stage in comparator.stages.values())
+    refused = [said for said, tie in mismatches if not (tie and sound)]
+    detail = refused[0] if refused else f"a tie within rounding: {mismatches[0][0]}" if mismatches else ""
     logprobs = [Stage("logprobs", gaps[worst], slacks[worst], detail=where)] if sound else []
     return [*logprobs, Stage("answer", len(refused), 0, detail=detail)]
 
@@ -68,7 +68,7 @@ def _penalised(run: Run, step: int, logits: Tensor) -> Tensor:
     return scores - counts * params.frequency_penalty - (counts > 0) * params.presence_penalty
 
 
-def _allows(run: Run, step: int, logits: Tensor, slack: float) -> bool:
+def _could_be_chosen(run: Run, step: int, logits: Tensor, slack: float) -> bool:
     """Whether our token could be chosen, if its logit were higher by `slack`."""
     from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 

@@ -28,7 +28,7 @@ MARGIN = 2
 
 
 class StageComparator:
-    """Keeps each stage's worst showing over the pieces that it is seen in."""
+    """A stage may be compared in several pieces. This keeps each stage's worst result."""
 
     def __init__(self, unit: float) -> None:
         self.unit = unit
@@ -48,8 +48,8 @@ class StageComparator:
         error, limit = row_error(ours, alone), MARGIN * self.unit
         if error > limit:
             # Some blocks magnify rounding, as when keys are large. So see what it does to this one.
-            with self._rounding(module) as nudge:
-                limit = max(limit, MARGIN * row_error(nudge(compute(*map(nudge, inputs))), alone))
+            with self._rounding(module) as perturb:
+                limit = max(limit, MARGIN * row_error(perturb(compute(*map(perturb, inputs))), alone))
         detail = "it magnifies rounding, so its limit is wider" if MARGIN * self.unit < error <= limit else ""
         stage = Stage(name, error, limit, row_error(ours, theirs), detail)
         if old := self.stages.get(name):
@@ -62,18 +62,18 @@ class StageComparator:
         """Within this, every value that a layer of `module` returns is off by up to one unit."""
         generator = torch.Generator().manual_seed(0)
 
-        def nudge(x: Tensor) -> Tensor:
+        def perturb(x: Tensor) -> Tensor:
             return x + x * torch.empty_like(x).uniform_(-self.unit, self.unit, generator=generator)
 
         with ExitStack() as stack:
             for leaf in module.modules():
                 if not any(leaf.children()):
-                    stack.callback(leaf.register_forward_hook(lambda _, __, out: nudge(out)).remove)
-            yield nudge
+                    stack.callback(leaf.register_forward_hook(lambda _, __, out: perturb(out)).remove)
+            yield perturb
 
 
 def run_tower(
-    run: Run, reference: Reference, inputs: Inputs, judge: StageComparator, budget: int
+    run: Run, reference: Reference, inputs: Inputs, comparator: StageComparator, budget: int
 ) -> tuple[Tensor, Tensor]:
     """Our features and the reference's, for all visuals: [tokens, (1 + DeepStack levels) * width]."""
     spec, ours, theirs = run.runtime.family.tower_spec, [], []
@@ -86,12 +86,16 @@ def run_tower(
             part = replace(seen, pixels=seen.pixels[start : start + at_once])
             rows = np.arange(len(part.pixels) * patches) + start * patches
             reader = LayerReader(run, "vision.block", rows, budget, media)
-            theirs.append(_encode(reference, part, reader, features[start : start + at_once], judge))
+            theirs.append(_encode(reference, part, reader, features[start : start + at_once], comparator))
     return torch.cat(ours), torch.cat(theirs)
 
 
 def _encode(
-    reference: Reference, seen: ProcessedMedia, reader: LayerReader, features: Tensor, judge: StageComparator
+    reference: Reference,
+    seen: ProcessedMedia,
+    reader: LayerReader,
+    features: Tensor,
+    comparator: StageComparator,
 ) -> Tensor:
     adapter, model = reference.adapter, reference.model
     order, merged = adapter.block_order(model, seen), adapter.merged_blocks(model)
@@ -103,25 +107,25 @@ def _encode(
             kept[layer] = rows
         return rows[order]
 
-    with _beside(reference.blocks, "vision.block", read, lambda layer, rows: rows, judge):
+    with _comparing_blocks(reference.blocks, "vision.block", read, lambda layer, rows: rows, comparator):
         theirs = adapter.encode(model, seen)
 
     def merge(*outputs: Tensor) -> Tensor:
         return adapter.merge(model, list(outputs), seen)
 
     outputs = (kept[layer] for layer in merged)
-    judge.compare(stage_name("vision.out"), features.flatten(0, 1), theirs, model, merge, *outputs)
+    comparator.compare(stage_name("vision.out"), features.flatten(0, 1), theirs, model, merge, *outputs)
     return theirs
 
 
 def run_decoder(
-    run: Run, reference: Reference, inputs: Inputs, judge: StageComparator, budget: int
+    run: Run, reference: Reference, inputs: Inputs, comparator: StageComparator, budget: int
 ) -> tuple[Tensor, Tensor]:
     """The rows that predict the answer: ours before the final norm, and the reference's after it."""
     decoder, spec, visual = reference.decoder, run.runtime.family.spec, inputs.kinds > 0
     ours = theirs = torch.zeros(0, (1 + spec.deepstack) * spec.width)
     if inputs.visuals:
-        ours, theirs = run_tower(run, reference, inputs, judge, budget)
+        ours, theirs = run_tower(run, reference, inputs, comparator, budget)
     our_levels, their_levels = ours.split(spec.width, -1), theirs.split(spec.width, -1)
 
     def embed(features: Tensor) -> Tensor:
@@ -129,7 +133,7 @@ def run_decoder(
 
     rows = np.arange(len(inputs.ids))
     latest, embeddings = LayerReader(run, "embed", rows, budget).read(), embed(their_levels[0])
-    judge.compare(stage_name("embed"), latest, embeddings, decoder.embed_tokens, embed, our_levels[0])
+    comparator.compare(stage_name("embed"), latest, embeddings, decoder.embed_tokens, embed, our_levels[0])
     reader = LayerReader(run, "resid_post", rows, budget)
 
     def carry(layer: int, x: Tensor) -> Tensor:
@@ -141,7 +145,7 @@ def run_decoder(
 
     positions = reference.positions(inputs)
     extras = {"visual_pos_masks": visual[None], "deepstack_visual_embeds": list(their_levels[1:])}
-    with _beside(decoder.layers, "resid_post", reader.read, carry, judge, latest):
+    with _comparing_blocks(decoder.layers, "resid_post", reader.read, carry, comparator, latest):
         output = decoder(
             inputs_embeds=embeddings[None],
             position_ids=positions[:, None] if reference.adapter.multi_axis else positions[:1],
@@ -153,15 +157,15 @@ def run_decoder(
 
 
 @contextmanager
-def _beside(
+def _comparing_blocks(
     blocks: Sequence[nn.Module] | nn.ModuleList,
     site: str,
     read: Callable[[int], Tensor],
     carry: Callable[[int, Tensor], Tensor],
-    judge: StageComparator,
+    comparator: StageComparator,
     first: Tensor | None = None,
 ) -> Iterator[None]:
-    """Judge each block as it runs.
+    """Compare each block as it runs.
 
     `read` gives our output of a block, and `carry` turns it into our input to the next. Without `first`,
     the first block starts from the reference's input.
@@ -179,7 +183,7 @@ def _beside(
         with widened(block):
             theirs = compute(x)
             given = x if our_input is None else our_input
-            judge.compare(stage_name(site, layer), ours, theirs, block, compute, given)
+            comparator.compare(stage_name(site, layer), ours, theirs, block, compute, given)
         our_input = carry(layer, ours)
         return theirs.view_as(x)
 

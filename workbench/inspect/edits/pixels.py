@@ -13,7 +13,7 @@ from PIL import Image, ImageColor, ImageStat
 from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding.regions import XYXY
-from workbench.inspect.edits.targets import Place
+from workbench.inspect.edits.targets import EditTarget
 from workbench.inspect.selection import plain, select
 from workbench.media import MediaOptions
 from workbench.models.family import Family
@@ -29,7 +29,7 @@ class Painted(Source):
     A picture is painted before it is resized. A video is resized as it is decoded, so it is painted after.
     """
 
-    def __init__(self, clean: Source, boxes: Sequence[tuple[Place, Fill]]) -> None:
+    def __init__(self, clean: Source, boxes: Sequence[tuple[EditTarget, Fill]]) -> None:
         super().__init__(clean.kind, None, clean.presized)
         self.clean, self._boxes = clean, boxes
 
@@ -38,9 +38,9 @@ class Painted(Source):
             return self.clean.load()
         original: Image.Image = self.clean.load()
         picture, mean = original.copy(), tuple(map(round, ImageStat.Stat(original).mean))
-        for place, fill in self._boxes:
-            select("frames", place.frames, 1)
-            picture.paste(fill or mean, _outwards(place.box, (1, 1), picture.size))
+        for target, fill in self._boxes:
+            select("frames", target.frames, 1)
+            picture.paste(fill or mean, _outwards(target.box, (1, 1), picture.size))
         return picture
 
     def fit(self, family: Family, options: MediaOptions, max_tokens: int) -> Visual:
@@ -50,10 +50,12 @@ class Painted(Source):
         (_, height, width, _), steps = visual.pixels.shape, visual.views[0].frames
         scale = width / visual.extent[0], height / visual.extent[1]
         pixels, mean = visual.pixels.copy(), visual.pixels.mean((0, 1, 2)).round()
-        for place, fill in self._boxes:
-            x1, y1, x2, y2 = _outwards(place.box, scale, (width, height))
+        for target, fill in self._boxes:
+            x1, y1, x2, y2 = _outwards(target.box, scale, (width, height))
             step_of_frame = np.arange(len(pixels)) // (len(pixels) // steps)
-            pixels[np.isin(step_of_frame, select("frames", place.frames, steps)), y1:y2, x1:x2] = fill or mean
+            pixels[np.isin(step_of_frame, select("frames", target.frames, steps)), y1:y2, x1:x2] = (
+                fill or mean
+            )
         return replace(visual, pixels=pixels)
 
 

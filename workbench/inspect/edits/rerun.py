@@ -27,11 +27,11 @@ def rerun(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
 
 def control(run: Run) -> Run:
     """`run` with each edited region moved to where none was."""
-    places = [edit.place for edit in run.query.edits if edit.place.box]
-    if not places:
+    targets = [edit.target for edit in run.query.edits if edit.target.box]
+    if not targets:
         raise InputError("No region was edited, so there is no control: use r.but(wb.occlude(box)).control.")
     moved = [
-        replace(edit, place=edit.place.elsewhere(run.prompt, places)) if edit.place.box else edit
+        replace(edit, target=edit.target.elsewhere(run.prompt, targets)) if edit.target.box else edit
         for edit in run.query.edits
     ]
     return _answer(prepare(run, moved, {}))
@@ -54,6 +54,9 @@ def prepare(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
             kinds = [item.source.kind for item in query.media]
     if "prompt" in settings:
         query = _with_prompt(query, settings.pop("prompt"))
+
+    # An edit keeps the answer that it was first applied to, so a rerun does not move it.
+    edits = [replace(e, answer_ids=tuple(run.answer_ids)) if e.answer_ids is None else e for e in edits]
 
     def taps(family: Family, prompt: Prompt) -> list[Tap]:
         return [tap for edit in edits for tap in edit.taps(runtime, prompt)]
@@ -78,8 +81,8 @@ def _painted(
         if edit.make_taps is None:
             if not items:
                 raise InputError("The prompt has no picture or video to occlude: ask again with one.")
-            media = check_int("media", edit.place.media, -len(items), len(items) - 1)
-            boxes[order[media]].append((edit.place, edit.fill))
+            media = check_int("media", edit.target.media, -len(items), len(items) - 1)
+            boxes[order[media]].append((edit.target, edit.fill))
     clean = (item.source.clean if isinstance(item.source, Painted) else item.source for item in items)
     return tuple(
         replace(item, source=Painted(source, own) if own else source)

@@ -17,7 +17,8 @@ from workbench.grounding.regions import bounds
 from workbench.inspect.edits.interventions import Intervention, ablate, knockout
 from workbench.inspect.edits.rerun import prepare
 from workbench.inspect.layout import backdrops, cell_boxes
-from workbench.inspect.selection import is_several, media_of, select, select_media
+from workbench.inspect.selection import Selection, is_several, layer_or_layers, media_of, select, select_media
+from workbench.inspect.selector import TextTokens, select_in_text
 from workbench.inspect.tensors.score import encode_answer
 from workbench.prompt import Visual
 from workbench.runtime.answer import TokenOffsets
@@ -67,15 +68,16 @@ class Scan:
         return html.fragment(html.figure(self.draw(), repr(self)))
 
 
+@layer_or_layers
 def scan(
     run: Run,
     edit: Callable[[Any], Intervention],
     *,
-    layers: Iterable[int] | slice | None = None,
+    layers: Selection = None,
     grid: int | tuple[int, int] | None = None,
     regions: Iterable[Box | Sequence[float]] | None = None,
     answer: str | None = None,
-    token: str | int | slice | None = None,
+    token: TextTokens = None,
     media: int | None = None,
     **unknown: Any,
 ) -> Scan:
@@ -101,7 +103,9 @@ def scan(
         places: list[Any] = (
             select("layers", layers, family.spec.layers)
             if isinstance(layers, slice)
-            else [check_int("layers", n) for n in _listed("layers", layers)]
+            else [
+                check_int("layers", n) for n in _listed("layers", layers if is_several(layers) else [layers])
+            ]
         )
         arguments = places
     else:
@@ -122,8 +126,8 @@ def scan(
         arguments = [Box("", box, media=media) for box in places]
 
     ids = run.answer_ids if answer is None else encode_answer(run, answer)
-    spelling = TokenOffsets(run.runtime.tokenizer, ids)
-    chosen = spelling.select(token)
+    offsets = TokenOffsets(run.runtime.tokenizer, ids)
+    chosen = select_in_text(offsets, token)
 
     def score(runs: Iterable[Run]) -> list[float]:
         requests = [one.replay(answer=ids[: chosen[-1] + 1], score_from=len(one.prompt)) for one in runs]
@@ -133,7 +137,7 @@ def scan(
     for start in range(0, len(places), _RUNS_AT_ONCE):
         batch = arguments[start : start + _RUNS_AT_ONCE]
         values += score(prepare(run, [*run.query.edits, edit(argument)], {}) for argument in batch)
-    text = "".join(spelling.pieces[n] for n in chosen)
+    text = "".join(offsets.pieces[n] for n in chosen)
     return Scan(text, places, torch.tensor(values).view(shape), baseline, visual)
 
 

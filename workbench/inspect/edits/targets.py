@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -15,70 +14,38 @@ from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, iou
 from workbench.grounding.regions import XYXY, bounds
-from workbench.inspect.layout import Layout, cell_boxes, token_map
-from workbench.inspect.selection import Selection, is_several, media_of, plain, select, select_media
-from workbench.inspect.sites import in_tower, rows_in_tower
+from workbench.inspect.selection import Selection, media_of, select_media
+from workbench.inspect.selector import TokenContext, Tokens, TokenSelector
 from workbench.prompt import Prompt, Visual
-from workbench.runtime.answer import TokenOffsets
-from workbench.runtime.core import Runtime
-from workbench.taps import SITES
 
 Where = Box | Sequence[float] | str | int | slice | None
 
 
-@dataclass(frozen=True)
-class Place:
-    """At most one of `box`, `name` and `tokens` is set. None of them means everywhere."""
+class EditTarget(TokenSelector):
+    """A selector whose box is checked against the picture, and can be moved to make a control."""
 
-    box: XYXY | None = None
-    name: str | None = None
-    tokens: Selection = None
-    media: int = 0
-    frames: Selection = None  # a video's time steps
+    media: int
 
     @classmethod
-    def of(cls, where: Where, tokens: Selection, media: int | None, frames: Selection = None) -> Place:
+    def read(
+        cls, where: Where, tokens: Tokens, of: str | None, media: int | None, frames: Selection = None
+    ) -> EditTarget:
+        """From an edit's arguments. Four numbers are a box in `where`, and indices in `tokens`."""
         if where is not None and tokens is not None:
             raise InputError("where and tokens both say where the edit acts: give one.")
-        if isinstance(tokens, str | Box):
-            where, tokens = tokens, None
-        place = cls(media=check_int("media", media_of(where, media)), frames=kept(frames))
-        if isinstance(where, Integral | slice | range):
-            where, tokens = None, where
-        if isinstance(where, str):
-            place = replace(place, name=None if where == "all" else where)
-        elif where is not None:
-            place = replace(place, box=_checked_box(where))
-        if frames is not None and place.box is None and place.name != "picture":
+        chosen = tokens if where is None else where
+        media = check_int("media", media_of(chosen, media))
+        if isinstance(chosen, Box) or not isinstance(where, str | Integral | slice | range | None):
+            chosen = Box("", _checked_box(chosen))
+        target = cls.parse(chosen, of, media, frames)
+        if frames is not None and target.box is None and target.name != "picture":
             raise InputError(f"frames={frames!r} picks time steps of a region: give a box, or 'picture'.")
-        return replace(place, tokens=kept(tokens))
+        return target
 
-    def rows(self, runtime: Runtime, prompt: Prompt, site: str) -> np.ndarray | None:
-        """The rows of `site`, in the order given. None is all of them."""
-        if in_tower(site):
-            return self._tower_rows(runtime, prompt, site)
-        length, context = len(prompt), runtime.capacity.context
-        if self.box is not None or self.name == "picture":
-            box = self.box or (0, 0, *self.visual(prompt).extent)
-            found = Layout(prompt, partial(token_map, runtime)).tokens(box, self.media, self.frames)
-            if not found:
-                raise InputError(f"No picture token lies in the box {box}: widen it.")
-            return np.array(found)
-        if self.name is not None:
-            parts = {"prompt": (0, length), "answer": (length, context), "last": (length - 1, length)}
-            if self.name in parts:
-                return np.arange(*parts[self.name])
-            return np.array(TokenOffsets(runtime.tokenizer, prompt.token_ids).select(self.name, "prompt"))
-        if self.tokens is None:
-            return None
-        # The answer is not written yet, so it has no end to count back from.
-        if isinstance(self.tokens, slice):
-            ends = (self.tokens.start, self.tokens.stop)
-            start, stop = (max(0, end + length) if isinstance(end, int) and end < 0 else end for end in ends)
-            return np.array(select("tokens", slice(start, stop, self.tokens.step), context))
-        listed: Any = self.tokens if is_several(self.tokens) else [self.tokens]
-        checked = [check_int("tokens", token, -length, context - 1) for token in listed]
-        return np.array(select("tokens", [token + length * (token < 0) for token in checked], context))
+    def rows(self, context: TokenContext, site: str = "embed") -> np.ndarray:
+        if self.box is not None:
+            self.visual(context.prompt)
+        return super().rows(context, site)
 
     def visual(self, prompt: Prompt) -> Visual:
         """The picture or video, after checking that the box lies on it."""
@@ -91,7 +58,7 @@ class Place:
             )
         return visual
 
-    def elsewhere(self, prompt: Prompt, avoid: Sequence[Place]) -> Place:
+    def elsewhere(self, prompt: Prompt, avoid: Sequence[EditTarget]) -> EditTarget:
         """A box of this size that touches none of `avoid`, drawn at random but alike every time.
 
         It moves by whole cells where it can, so that it covers as many tokens.
@@ -100,7 +67,7 @@ class Place:
         visual = self.visual(prompt)
         size, view = np.array(visual.source_size, float), visual.views[-1]
         box = np.clip(self.box, 0, np.tile(size, 2))
-        taken = [place.box for place in avoid if place.box and place.visual(prompt) is visual]
+        taken = [target.box for target in avoid if target.box and target.visual(prompt) is visual]
         cell = np.array(view.rect[2:]) / (view.cols, view.rows)
         least, most = -box[:2], size - box[2:]
         by_cells = (np.arange(np.ceil(a / c), np.floor(b / c) + 1) * c for a, b, c in zip(least, most, cell))
@@ -118,38 +85,13 @@ class Place:
 
     def __str__(self) -> str:
         box = self.box and "({})".format(", ".join(f"{round(side, 1):g}" for side in self.box))
-        given = {"where": box or (self.name and repr(self.name)), "tokens": self.tokens}
+        given = {
+            "where": box or (self.name and repr(self.name)),
+            "tokens": self.indices,
+            "of": self.of and repr(self.of),
+        }
         given |= {"media": self.media or None, "frames": self.frames}
         return ", ".join(f"{name}={value}" for name, value in given.items() if value is not None)
-
-    def _tower_rows(self, runtime: Runtime, prompt: Prompt, site: str) -> np.ndarray | None:
-        family, visual = runtime.family, self.visual(prompt)
-        if self.name not in (None, "picture"):
-            raise InputError(f"where={self.name!r} is text, which {site!r} never sees: give a box.")
-        if self.tokens is not None:
-            return np.array(select("tokens", self.tokens, rows_in_tower(family, site, visual)))
-        if self.box is None and self.frames is None:
-            return None
-        if SITES[site][0] == "token":
-            tokens = self.rows(runtime, prompt, "embed")
-            return np.searchsorted(prompt.spans[self.media].indices, tokens)  # type: ignore[arg-type]
-        rows, cols = (side // family.tower_spec.patch for side in visual.pixels.shape[1:3])
-        order = family.build_tower().patch_cells(rows, cols) @ (cols, 1)
-        box, inside = np.array(self.box or (0, 0, *visual.extent)), []
-        for view in visual.views:
-            cells = cell_boxes((rows, cols), view.rect)[order]
-            overlap = np.minimum(cells[:, 2:], box[2:]) - np.maximum(cells[:, :2], box[:2])
-            steps = np.isin(np.arange(view.frames), select("frames", self.frames, view.frames))
-            inside.append(np.outer(steps, (overlap > 1e-6).all(1)).ravel())
-        return np.flatnonzero(np.concatenate(inside))
-
-
-def kept(chosen: Any) -> Any:
-    """A selection that can be read again, and that the caller can no longer change."""
-    chosen = plain(chosen)
-    return (
-        chosen if chosen is None or isinstance(chosen, slice | range) or not is_several(chosen) else [*chosen]
-    )
 
 
 def _checked_box(where: Any) -> XYXY:

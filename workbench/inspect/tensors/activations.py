@@ -11,20 +11,17 @@ from torch import Tensor
 
 from workbench.checks import check_bool, check_names
 from workbench.errors import InputError
-from workbench.grounding import Box
-from workbench.inspect.layout import layout_of, token_map, token_order
-from workbench.inspect.selection import Selection, is_several, plain, select, select_media
+from workbench.inspect.layout import token_map, token_order
+from workbench.inspect.selection import Selection, is_several, plain, select_media
+from workbench.inspect.selector import TokenContext, Tokens, TokenSelector
 from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
 from workbench.prompt import Visual
-from workbench.runtime.answer import TokenOffsets
 from workbench.runtime.run import Run
 from workbench.taps import LAYERLESS_SITES, SITES, Capture
 
-Tokens = Selection | str | Box
-
 
 def activations(
-    run: Run, site: str, layer: Selection = None, tokens: Tokens = None, media: int = 0, spatial: bool = False
+    run: Run, site: str, layer: Selection, tokens: Tokens, of: str | None, media: int, spatial: bool
 ) -> Tensor:
     """float32 [tokens, ...] on the host, after an axis of layers unless `layer` is one number.
 
@@ -34,44 +31,22 @@ def activations(
     layers = layers_at(run.runtime.family, site, layer)
     media = select_media(run.prompt, media) if media else 0
     if check_bool("spatial", spatial):
-        if plain(tokens) not in (None, "picture"):
-            raise InputError(f"spatial=True takes a whole picture, not tokens={tokens!r}: leave one out.")
+        if plain(tokens) not in (None, "picture") or of not in (None, "prompt"):
+            given = f"of={of!r}" if tokens is None else f"tokens={tokens!r}"
+            raise InputError(f"spatial=True takes a whole picture, not {given}: leave one out.")
         rows = _spatial_rows(run, site, select_media(run.prompt, media))
     else:
-        rows = np.array(_tower_rows(run, site, tokens, media) if in_tower(site) else find(run, tokens, media))
+        rows = find_rows(run, site, tokens, of, media)
     values = read(run, site, layers, rows.ravel(), media).unflatten(1, rows.shape)
     return values if is_several(layer) and site not in LAYERLESS_SITES else values[0]
 
 
-def find(run: Run, tokens: Tokens, media: int = 0) -> list[int]:
-    """Indices into prompt + answer, from indices, a named part, a Box or a word."""
-    prompt, length = len(run.prompt), len(run.prompt) + len(run.answer_ids)
-    if isinstance(tokens, Box):
-        return select("tokens", layout_of(run).tokens(tokens, media), length)
-    if isinstance(tokens, tuple) and len(tokens) == 4:
+def find_rows(run: Run, site: str, tokens: Tokens, of: str | None, media: int) -> np.ndarray:
+    if isinstance(tokens, tuple) and len(tokens) == 4 and not in_tower(site):
         raise InputError(
             f"tokens={tokens} could be a box or four tokens: give r.layout.tokens(box), or a list of indices."
         )
-    if not isinstance(tokens, str):
-        return select("tokens", tokens, length)
-    if tokens == "picture":
-        return run.prompt.spans[select_media(run.prompt, media)].indices.tolist()
-    parts = {"all": slice(None), "prompt": slice(prompt), "answer": slice(prompt, None), "last": prompt - 1}
-    if tokens in parts:
-        return select("tokens", parts[tokens], length)  # type: ignore[arg-type]
-    try:
-        return [
-            prompt + index for index in TokenOffsets(run.runtime.tokenizer, run.answer_ids).select(tokens)
-        ]
-    except InputError:
-        pass
-    try:
-        return list(TokenOffsets(run.runtime.tokenizer, run.prompt.token_ids).select(tokens, "prompt"))
-    except InputError:
-        raise InputError(
-            f"tokens={tokens!r} is in neither the answer nor the prompt: give one of their words, indices, "
-            f"a Box, or one of picture, {', '.join(parts)}."
-        ) from None
+    return TokenSelector.parse(tokens, of, media).rows(TokenContext.after(run), site)
 
 
 def read(run: Run, site: str, layers: Sequence[int], rows: np.ndarray, media: int = 0) -> Tensor:
@@ -92,8 +67,8 @@ def read(run: Run, site: str, layers: Sequence[int], rows: np.ndarray, media: in
     whole = torch.zeros(shape)
     for layer in set(layers):
         values = recording.values.pop(layer)
-        for place in np.flatnonzero(np.array(layers) == layer):
-            whole[place, ..., : values.shape[-1]] = values[order]
+        for position in np.flatnonzero(np.array(layers) == layer):
+            whole[position, ..., : values.shape[-1]] = values[order]
     return whole
 
 
@@ -127,16 +102,3 @@ def _spatial_rows(run: Run, site: str, media: int) -> np.ndarray:
         )
     order = token_order(span.visual)
     return order if in_tower(site) else span.indices[order]
-
-
-def _tower_rows(run: Run, site: str, tokens: Tokens, media: int) -> list[int]:
-    visual = run.prompt.spans[select_media(run.prompt, media)].visual
-    count = rows_in_tower(run.runtime.family, site, visual)
-    if isinstance(tokens, str | Box):
-        if tokens not in ("picture", "all"):
-            raise InputError(
-                f"tokens={tokens!r}, but {site!r} counts one picture's own rows: give indices below {count}, "
-                "or slice the result of spatial=True."
-            )
-        tokens = None
-    return select("tokens", tokens, count)

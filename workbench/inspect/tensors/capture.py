@@ -6,7 +6,6 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -16,9 +15,21 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import Tensor
 
+from workbench.cautions import caution
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError
-from workbench.inspect.selection import Selection, is_several, plain, select, select_media
+from workbench.grounding import Box
+from workbench.inspect.layout import Layout
+from workbench.inspect.selection import (
+    Selection,
+    as_list,
+    is_several,
+    layer_or_layers,
+    media_of,
+    select_media,
+    snapshot,
+)
+from workbench.inspect.selector import TokenContext, Tokens, TokenSelector
 from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
 from workbench.models.family import Family
 from workbench.prompt import Prompt
@@ -26,7 +37,6 @@ from workbench.runtime.query import Query
 from workbench.runtime.run import Run
 from workbench.taps import LAYERLESS_SITES, SITES, Capture
 
-_PARTS = ("all", "prompt", "picture", "answer", "last")
 # What an answer with no max_tokens counts as in a size estimate.
 _USUAL_ANSWER = 256
 
@@ -40,6 +50,8 @@ class CaptureTap(Capture):
     stacked: bool  # whether the tensor has an axis of layers
     out: Path | None
     file: Path | None = None  # where its tensor went, once written
+    # Set if the tokens depend on the answer. The tap then keeps all that may be needed, without pooling.
+    deferred: CaptureSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -48,49 +60,54 @@ class CaptureSpec:
 
     site: str
     layers: int | tuple[int, ...] | slice | None
-    tokens: str | tuple[int, ...]
+    selector: TokenSelector
     pool: Literal["mean", "max"] | None
-    media: int | None
     name: str
     out: Path | None
 
+    @property
+    def tokens(self) -> object:
+        """As a saved sweep records them."""
+        chosen = self.selector
+        given = {"box": chosen.box} if chosen.box else chosen.name or chosen.indices or "all"
+        return {chosen.of: given} if chosen.of else given
+
+    @property
+    def media(self) -> int | None:
+        return self.selector.media
+
     def __call__(self, family: Family, prompt: Prompt) -> list[Capture]:
-        layers = layers_at(family, self.site, self.layers)
+        layers, selector = layers_at(family, self.site, self.layers), self.selector
         media = select_media(prompt, self.media or 0) if in_tower(self.site) else 0
-        if in_tower(self.site):
-            count = rows_in_tower(family, self.site, prompt.spans[media].visual)
-            tokens = np.unique(select("tokens", None if isinstance(self.tokens, str) else self.tokens, count))
-        else:
-            tokens = self._tokens(family, prompt)
+        if selector.of == "answer" and not in_tower(self.site):
+            selector = TokenSelector(name="answer")
+        elif selector.box and family.build_tower().has_token_map:  # only the tower knows where its tokens lie
+            selector = replace(selector, box=None, name="picture")
+        tokens = selector.rows(TokenContext(family, prompt, Layout(prompt), family.spec.context), self.site)
+        past_prompt = selector.indices is not None and not in_tower(self.site) and tokens.max() >= len(prompt)
+        deferred = past_prompt or selector is not self.selector
         tap = CaptureTap(
             site=self.site,
             layers=frozenset(layers),
             tokens=tokens,
             media=media,
-            pool=self.pool,
+            pool=None if deferred else self.pool,
             name=self.name,
             order=tuple(layers),
             stacked=is_several(self.layers) and self.site not in LAYERLESS_SITES,
             out=self.out,
+            deferred=self if deferred else None,
         )
         return [tap]
 
-    def _tokens(self, family: Family, prompt: Prompt) -> np.ndarray:
-        if not isinstance(self.tokens, str):
-            return np.unique(select("tokens", self.tokens, len(prompt)))
-        if self.tokens == "picture":
-            chosen = prompt.spans[select_media(prompt, self.media or 0)]
-            return np.concatenate([s.indices for s in (prompt.spans if self.media is None else [chosen])])
-        end = len(prompt)
-        parts = {"all": (0, None), "prompt": (0, end), "answer": (end, None), "last": (end - 1, end)}
-        return _indices(family.spec.context)[slice(*parts[self.tokens])]
 
-
+@layer_or_layers
 def capture(
     site: str,
     layers: Selection = None,
-    tokens: str | int | Sequence[int] = "all",
+    tokens: Tokens = "all",
     *,
+    of: str | None = None,
     pool: Literal["mean", "max"] | None = None,
     media: int | None = None,
     name: str | None = None,
@@ -99,7 +116,8 @@ def capture(
     """Declare a tensor to keep, for `capture=` of `ask`, `chat` or `generate`. See docs/tensors.md.
 
     Args:
-        tokens: "all", "prompt", "picture", "answer", "last" (of the prompt), or indices into the prompt.
+        tokens: "all", "prompt", "picture", "answer", "last" (of the prompt), a word, a Box or indices.
+        of: "prompt" or "answer": the part that holds the word, or that the indices count in.
         pool: "mean" or "max" over those tokens.
         media: Which picture. By default, all of them for "picture", and the first at a vision site.
         name: The tensor's key in `result.captured`; by default, the site.
@@ -107,25 +125,21 @@ def capture(
     """
     check_names("site", [site], SITES)
     check_names("pool", [] if pool is None else [pool], ("mean", "max"))
-    chosen: str | tuple[int, ...]
-    if isinstance(tokens, str) or tokens is None:
-        chosen = "all" if tokens is None else tokens
-        check_names(f"tokens at {site!r}:", [chosen], ("all", "picture") if in_tower(site) else _PARTS)
-    else:
-        listed = plain(tokens) if is_several(tokens) and not isinstance(tokens, slice) else [plain(tokens)]
-        chosen = tuple(check_int("tokens", token) for token in listed)
-    if media is not None:
-        media = check_int("media", media)
-        if not in_tower(site) and chosen != "picture":
-            raise InputError(f"media={media} has no effect with tokens={tokens!r}: add tokens='picture'.")
+    if media is not None or isinstance(tokens, Box):
+        media = check_int("media", media_of(tokens, media))
+    selector = TokenSelector.parse(tokens, of, media)
+    if media is not None and not (in_tower(site) or selector.box or selector.name == "picture"):
+        raise InputError(f"media={media} has no effect with tokens={tokens!r}: add tokens='picture'.")
+    if not isinstance(selector.indices, slice | None):
+        selector = replace(selector, indices=tuple(check_int("tokens", n) for n in as_list(selector.indices)))
     if name is not None and (not isinstance(name, str) or not name or "#" in name or name == "__metadata__"):
         raise InputError(f"name={name!r}: give some text without '#', which marks further samples.")
     if not isinstance(out, str | os.PathLike | None):
         raise InputError(f"out={out!r}: give the path of a folder.")
-    given = plain(layers)
-    given = tuple(given) if is_several(given) and not isinstance(given, slice | None) else given
+    given = snapshot(layers)
+    given = tuple(given) if isinstance(given, list | range) else given
     folder = None if out is None else Path(out).expanduser().absolute()
-    return CaptureSpec(site, given, chosen, pool, media, name or site, folder)
+    return CaptureSpec(site, given, selector, pool, name or site, folder)
 
 
 def declarations(given: object) -> tuple[CaptureSpec, ...]:
@@ -176,12 +190,6 @@ def check_captures_fit(runs: Sequence[Run]) -> None:
     check_fits("The captures", kept + passing, f"{remedy}, or stream them to a folder with out=")
 
 
-@cache
-def _indices(count: int) -> np.ndarray:
-    """An answer's length is not known beforehand. Every request's "all" or "answer" is a view of this."""
-    return np.arange(count)
-
-
 def capture_taps(run: Run) -> list[CaptureTap]:
     return [tap for tap in run.taps if isinstance(tap, CaptureTap)]
 
@@ -206,8 +214,25 @@ def capture_tensors(run: Run, taps: Sequence[CaptureTap]) -> dict[str, Tensor]:
     tensors = {}
     for sample, done in enumerate(run.completions):
         for tap in taps:
-            values = torch.stack([done.recordings[tap].values[layer] for layer in tap.order])
+            name = f"{tap.name}#{sample}" if sample else tap.name
+            try:
+                values = _recorded(run, sample, tap)
+            except InputError as error:
+                # One answer that lacks a word must not cost a batch its other results.
+                caution(f"The capture {name!r} is left out of this result. {error}")
+                continue
             if SITES[tap.site][-1] == "key":
                 values = F.pad(values, (0, _keys(run, tap, len(done.tokens)) - values.shape[-1]))
-            tensors[f"{tap.name}#{sample}" if sample else tap.name] = values if tap.stacked else values[0]
+            tensors[name] = values if tap.stacked else values[0]
     return tensors
+
+
+def _recorded(run: Run, sample: int, tap: CaptureTap) -> Tensor:
+    """[layers, ...], after any selecting and pooling that had to wait for the answer."""
+    recording, spec = run.completions[sample].recordings[tap], tap.deferred
+    if spec is None:
+        return torch.stack([recording.values[layer] for layer in tap.order])
+    rows = np.unique(spec.selector.rows(TokenContext.after(run, sample, finished=False), tap.site))
+    kept = torch.from_numpy(np.searchsorted(recording.tokens, rows))
+    values = torch.stack([recording.values[layer][kept] for layer in tap.order])
+    return values if spec.pool is None else values.mean(1) if spec.pool == "mean" else values.amax(1)

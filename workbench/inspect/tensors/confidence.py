@@ -86,17 +86,17 @@ def confidence(run: Run) -> Confidence:
     if not run.answer_ids:
         raise InputError("The request was stopped before its first token, so there is no answer: ask again.")
     tokenizer = run.runtime.tokenizer
-    spelling = TokenOffsets(tokenizer, run.answer_ids)
+    offsets = TokenOffsets(tokenizer, run.answer_ids)
     [replayed] = run.runtime.engine.run([run.replay(score_from=len(run.prompt), top=2)])
     choices = []
-    for index, (text, scored) in enumerate(zip(spelling.pieces, replayed.scores)):
+    for index, (text, scored) in enumerate(zip(offsets.pieces, replayed.scores)):
         other, logprob = next(entry for entry in scored.top if entry[0] != scored.token_id)
         choices.append(
             Choice(index, text, math.exp(scored.logprob), tokenizer.decode([other]), math.exp(logprob))
         )
     regions = []
     for region in regions_of(run):
-        spelt = [choices[index] for index in spelling.tokens_of(*region.span)]
+        spelt = [choices[index] for index in offsets.tokens_of(*region.span)]
         regions.append(RegionConfidence(region, [c for c in spelt if any(map(str.isdigit, c.text))]))
     return Confidence(
         choices,

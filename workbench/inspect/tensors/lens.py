@@ -17,8 +17,9 @@ from workbench.errors import InputError
 from workbench.inspect.layout import backdrops, to_grid, token_map, token_order
 from workbench.inspect.overlay import draw_maps, extent_on, shrunk, step_names
 from workbench.inspect.selection import Selection, is_several, select, select_media
+from workbench.inspect.selector import Tokens
 from workbench.inspect.sites import check_fits
-from workbench.inspect.tensors.activations import Tokens, find, read
+from workbench.inspect.tensors.activations import find_rows, read
 from workbench.models.tokenizer import Tokenizer
 from workbench.runtime.run import Run
 from workbench.viz import contact_sheet, html
@@ -129,15 +130,17 @@ class Lens:
         )
 
 
-def lens(run: Run, layer: Selection, tokens: Tokens, word: str | None, top: int, media: int) -> Lens:
+def lens(
+    run: Run, layer: Selection, tokens: Tokens, of: str | None, word: str | None, top: int, media: int
+) -> Lens:
     spec, spans, ids = run.runtime.family.spec, run.prompt.spans, (*run.prompt.token_ids, *run.answer_ids)
     layers, top = select("layer", layer, spec.layers), check_int("top", top, 1, spec.vocab_size)
     word_ids = None if word is None else _spellings(run.runtime.tokenizer, word)
     media = select_media(run.prompt, media) if spans or media else 0
     picture = spans[media].indices.tolist() if spans else []
-    if tokens is None:
+    if tokens is None and of is None:
         tokens = [*([] if is_several(layer) else picture), *range(len(run.prompt) - 1, len(ids) - 1)]
-    chosen = find(run, tokens, media)
+    chosen = find_rows(run, "resid_post", tokens, of, media).tolist()
     check_fits(
         "The lens", 12 * len(layers) * len(chosen) * top, "lower top, or choose fewer layers or tokens"
     )

@@ -10,6 +10,7 @@ from typing import Any
 
 from workbench.errors import InputError
 from workbench.inspect.erasing import blanked
+from workbench.inspect.selection import as_list
 from workbench.runtime.run import Run
 from workbench.viz import html
 
@@ -47,17 +48,9 @@ class Scores(dict[str, float]):
 
 
 def score(run: Run, answers: str | Iterable[str]) -> Scores:
-    listed = list(answers) if isinstance(answers, Iterable) and not isinstance(answers, str) else [answers]
-    if not listed:
+    if not (listed := as_list(answers)):
         raise InputError("There is no answer to score: give some, as in ['red', 'blue'].")
-    room, encoded = run.runtime.capacity.context - len(run.prompt), {}
-    for answer in listed:
-        encoded[answer] = encode_answer(run, answer)
-        if len(encoded[answer]) > room:
-            raise InputError(
-                f"An answer has {len(encoded[answer])} tokens, but max_model_len leaves {room}: shorten it."
-            )
-    return Scores(run, encoded)
+    return Scores(run, {answer: encode_answer(run, answer) for answer in listed})
 
 
 def encode_answer(run: Run, answer: str) -> list[int]:
@@ -73,7 +66,6 @@ def encode_answer(run: Run, answer: str) -> list[int]:
 
 
 def _logprobs(run: Run, answers: Mapping[str, list[int]]) -> dict[str, float]:
-    replays = run.runtime.engine.run(
-        run.replay(answer=ids, score_from=len(run.prompt)) for ids in answers.values()
-    )
+    requests = [run.replay(answer=ids, score_from=len(run.prompt)) for ids in answers.values()]
+    replays = run.runtime.engine.run(requests)
     return {text: sum(token.logprob for token in done.scores) for text, done in zip(answers, replays)}

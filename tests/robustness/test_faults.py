@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
-from workbench import LLM, EngineError
+from workbench import LLM, EngineError, capture
 from workbench.engine import config, kv_cache
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.scheduler import Scheduler
@@ -72,6 +72,9 @@ def out_of_memory(when=True):
 WAYS_TO_WAIT = {
     "chat": lambda llm, kept: llm.chat(TALKS, ENDLESS, use_tqdm=False),
     "ask": lambda llm, kept: llm.ask(None, "Hello", ignore_eos=True),
+    "capture": lambda llm, kept: llm.chat(TALKS, ENDLESS, capture=capture("resid_post", 0, "last")),
+    "sweep": lambda llm, kept: llm.sweep(None, ["a", "b"], ignore_eos=True),
+    "engine.run": lambda llm, kept: llm._runtime.engine.run([request(llm, TALKS[0], ENDLESS)]),
     # A notebook keeps its variables, so the stream is not simply collected.
     "stream": lambda llm, kept: kept.append(llm.stream(TALKS[0], ENDLESS)) or list(kept[0]),
     "stream.result": lambda llm, kept: kept.append(llm.stream(TALKS[0], ENDLESS)) or kept[0].result,
@@ -95,6 +98,27 @@ def test_an_interrupt_drops_the_requests_of_its_call(llm, expected, monkeypatch,
     finally:
         signal.signal(signal.SIGINT, previous)
     assert_sound(llm, expected)
+
+
+@pytest.mark.parametrize("posted", [False, True])
+@pytest.mark.parametrize("way", WAYS_TO_WAIT)
+def test_an_interrupt_inside_submit_drops_the_requests_too(llm, expected, monkeypatch, way, posted):
+    post = llm._runtime.engine._post
+
+    def interrupt(message):
+        if getattr(message, "func", None) != llm._runtime.engine._accept:
+            return post(message)
+        if posted:
+            post(message)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(llm._runtime.engine, "_post", interrupt)
+        # A notebook keeps the traceback, so nothing is cancelled by being collected.
+        with pytest.raises(KeyboardInterrupt) as kept:
+            WAYS_TO_WAIT[way](llm, [])
+    assert_sound(llm, expected)
+    assert kept.traceback
 
 
 def test_out_of_memory_in_the_tower(llm, expected, monkeypatch):

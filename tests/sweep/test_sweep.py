@@ -12,9 +12,9 @@ from PIL import Image
 import workbench as wb
 from tests.support.agreement import stats
 from tests.support.scenes import find_task
+from workbench.inspect.tensors import capture_batch
 from workbench.prompt import Visual
 from workbench.samples import scenes, write_clip
-from workbench.sweep.executors import local
 
 BUDGETS = [16 * 28 * 28, 64 * 28 * 28]
 
@@ -57,7 +57,7 @@ def test_a_picture_is_decoded_once_and_encoded_once_per_budget(shapes, rows, mon
 
 
 def test_few_pictures_are_held_while_it_runs_and_none_after(shapes, monkeypatch):
-    monkeypatch.setattr(local, "_BYTES_IN_FLIGHT", 1)
+    monkeypatch.setattr(capture_batch, "_BYTES_IN_FLIGHT", 1)
     alive, init = weakref.WeakSet(), Visual.__post_init__
     monkeypatch.setattr(Visual, "__post_init__", lambda self: (alive.add(self), init(self)))
     pictures = [find_task(seed, 56, 56)[0] for seed in range(30)]

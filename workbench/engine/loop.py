@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -16,6 +16,7 @@ from typing import TypeVar
 
 import torch
 
+from workbench.engine.batch import PendingRequest, as_finished
 from workbench.engine.config import Capacity, EngineConfig
 from workbench.engine.in_flight import InFlight
 from workbench.engine.job import Job
@@ -73,22 +74,23 @@ class Engine:
         self._thread = threading.Thread(target=self._serve, name="workbench-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, requests: Iterable[Request]) -> list[Future[Completion]]:
+    def submit(self, requests: Iterable[Request | PendingRequest]) -> list[Future[Completion]]:
         """Queue the requests together. Cancelling a future drops its request."""
-        jobs = [Job(request, self._tokenizer) for request in requests]
-        for job in jobs:
-            job.future.add_done_callback(self._drop_if_cancelled)
+        jobs = []
+        for given in requests:
+            pending = given if isinstance(given, PendingRequest) else PendingRequest(given)
+            pending.add_done_callback(self._drop_if_cancelled)
+            jobs.append(job := Job(pending.request, self._tokenizer))
+            job.future = pending
         self._post(partial(self._accept, jobs))
         return [job.future for job in jobs]
 
     def run(self, requests: Iterable[Request]) -> list[Completion]:
         """Submit and wait. An error or an interrupt drops them all."""
-        futures = self.submit(requests)
-        try:
-            return [future.result() for future in futures]
-        finally:
-            for future in futures:
-                future.cancel()
+        pending = [PendingRequest(request) for request in requests]
+        with closing(as_finished(self.submit, pending)) as finished:
+            completions = {done: done.result() for done in finished}
+        return [completions[request] for request in pending]
 
     def abort(self, future: Future[Completion]) -> None:
         """End a request after the current step. It completes with what it has, as "abort"."""

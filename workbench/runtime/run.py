@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 from time import perf_counter
 from typing import Any
@@ -12,6 +14,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from workbench.engine.batch import HasRoom, PendingRequest, as_finished
 from workbench.engine.request import Completion, Request, Update
 from workbench.errors import InputError
 from workbench.params import SamplingParams
@@ -127,17 +130,31 @@ class Run:
 
 def run_all(runtime: Runtime, queries: Sequence[Query], progress: bool = False) -> list[Run]:
     """Answer the queries as one batch. All are prepared first, so bad input costs no compute."""
-    runs = prepare_all(runtime, queries)
-    futures = runtime.engine.submit(request for run in runs for request in run.requests())
-    try:
-        for future in tqdm(as_completed(futures), "Generating", len(futures), delay=1, disable=not progress):
-            future.result()
-    finally:
-        # After an error or an interrupt, this drops the rest and frees their pages.
-        for future in futures:
-            future.cancel()
-    completions = (future.result() for future in futures)
-    return [run.answered([next(completions) for _ in range(run.params.n)]) for run in runs]
+    return answer_runs(runtime, prepare_all(runtime, queries), progress)
+
+
+def answer_runs(
+    runtime: Runtime,
+    runs: Sequence[Run],
+    progress: bool,
+    has_room: HasRoom | None = None,
+    memory: Callable[[Run], dict[int, int]] = lambda _: {},
+    store: Callable[[int, Run], Run] = lambda _, run: run,
+) -> list[Run]:
+    """The runs, answered. `store` gets each with its index as it finishes, and returns what to keep."""
+    pending = (PendingRequest(r, i, memory(run)) for i, run in enumerate(runs) for r in run.requests())
+    answered = list(runs)
+    samples: dict[int, dict[int, Completion]] = defaultdict(dict)
+    bar = tqdm(None, "Generating", sum(run.params.n for run in runs), delay=1, disable=not progress)
+    with closing(as_finished(runtime.engine.submit, pending, has_room)) as finished, bar:
+        for done in finished:
+            i = done.owner
+            samples[i][done.request.sample] = done.result()
+            if len(samples[i]) == runs[i].params.n:
+                answered[i] = store(i, runs[i].answered([c for _, c in sorted(samples.pop(i).items())]))
+            bar.update()
+            del done  # it would keep the captures that `store` has written to a file
+    return answered
 
 
 def prepare_all(runtime: Runtime, queries: Sequence[Query]) -> list[Run]:

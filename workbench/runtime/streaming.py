@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 
+from workbench.engine.batch import PendingRequest
 from workbench.engine.request import Update
 from workbench.errors import InputError
 from workbench.runtime.run import Run
@@ -20,17 +22,16 @@ class Streamer(Iterator[str]):
         self._updates: SimpleQueue[Update | None] = SimpleQueue()
         # The engine holds only the queue, so that an abandoned stream is collected.
         put = self._updates.put
-        [self._future] = run.runtime.engine.submit(run.requests(put))
+        self._future = PendingRequest(run.requests(put)[0])
         self._future.add_done_callback(lambda _: put(None))
+        with self._closing_on_interrupt():
+            run.runtime.engine.submit([self._future])
 
     def __next__(self) -> str:
-        try:
+        with self._closing_on_interrupt():
             while (update := self._updates.get()) is not None:
                 if update.text:
                     return update.text
-        except KeyboardInterrupt:
-            self.close()
-            raise
         self._updates.put(None)
         self._future.result()
         raise StopIteration
@@ -43,8 +44,13 @@ class Streamer(Iterator[str]):
     __del__ = close
 
     def _finished(self) -> Run:
-        try:
+        with self._closing_on_interrupt():
             return self._run.answered([self._future.result()])
+
+    @contextmanager
+    def _closing_on_interrupt(self) -> Iterator[None]:
+        try:
+            yield
         except KeyboardInterrupt:
             self.close()
             raise

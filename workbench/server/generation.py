@@ -5,17 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
+from workbench.engine.batch import PendingRequest
 from workbench.engine.request import Update
 from workbench.runtime.run import Run
 
-
-class Progress(NamedTuple):
-    choice: int
-    update: Update
-    finished: Run | None  # with a choice's last update: its run, answered by that sample alone
+# A choice and its update. The last update comes with the choice's run, answered by that sample alone.
+Progress = tuple[int, Update, Run | None]
 
 
 class Generation:
@@ -23,18 +22,18 @@ class Generation:
 
     def __init__(self, runs: Sequence[Run], stream: bool) -> None:
         self._runs = runs
-        self._samples = runs[0].params.n
         self._engine = runs[0].runtime.engine
         self._loop = asyncio.get_running_loop()
-        # A choice's updates, and then None once its future is done.
-        self._events: asyncio.Queue[tuple[int, Update | None]] = asyncio.Queue()
-        self._futures = self._engine.submit(
-            request
-            for number, run in enumerate(runs)
-            for request in run.requests(partial(self._on_update, number) if stream else None)
-        )
-        for choice, future in enumerate(self._futures):
-            future.add_done_callback(partial(self._on_done, choice))
+        # A choice's updates, and then its future once that is done.
+        self._events: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
+        self._futures: list[PendingRequest] = []
+        for run in runs:
+            for request in run.requests():
+                post = partial(self._post, len(self._futures))
+                future = PendingRequest(replace(request, on_update=post if stream else None), run)
+                future.add_done_callback(post)
+                self._futures.append(future)
+        self._engine.submit(self._futures)
 
     async def progress(self) -> AsyncIterator[list[Progress]]:
         """Whatever has happened since the last batch, until all choices have ended or one has failed.
@@ -46,17 +45,17 @@ class Generation:
         while running:
             events = [await self._events.get()]
             events += [self._events.get_nowait() for _ in range(self._events.qsize())]
-            batch = []
-            for choice, update in events:
-                if update is None:
+            batch: list[Progress] = []
+            for choice, event in events:
+                if isinstance(event, PendingRequest):
                     running -= 1
-                    finished = self._runs[choice // self._samples].answered([self._futures[choice].result()])
+                    finished = event.owner.answered([event.result()])
                     if choice in last:
-                        batch.append(Progress(choice, last.pop(choice), finished))
-                elif update.finish_reason is None:
-                    batch.append(Progress(choice, update, None))
+                        batch.append((choice, last.pop(choice), finished))
+                elif event.finish_reason is None:
+                    batch.append((choice, event, None))
                 else:
-                    last[choice] = update
+                    last[choice] = event
             yield batch
 
     async def stop(self) -> list[Run]:
@@ -69,16 +68,9 @@ class Generation:
         if any(future.exception() for future in self._futures):
             return []
         completions = (future.result() for future in self._futures)
-        return [run.answered([next(completions) for _ in range(self._samples)]) for run in self._runs]
+        return [run.answered([next(completions) for _ in range(run.params.n)]) for run in self._runs]
 
-    # These run on the engine's thread.
-
-    def _on_update(self, number: int, update: Update) -> None:
-        self._post(number * self._samples + update.sample, update)
-
-    def _on_done(self, choice: int, _: object) -> None:
-        self._post(choice, None)
-
-    def _post(self, choice: int, update: Update | None) -> None:
+    def _post(self, choice: int, event: object) -> None:
+        """Runs on the engine's thread."""
         with contextlib.suppress(RuntimeError):  # the server has stopped
-            self._loop.call_soon_threadsafe(self._events.put_nowait, (choice, update))
+            self._loop.call_soon_threadsafe(self._events.put_nowait, (choice, event))

@@ -1,4 +1,4 @@
-"""Run a sweep: plan it, take up what is saved, and answer, score and save the rest."""
+"""Run a sweep: plan it, resume what is saved, and answer, score and save the rest."""
 
 from __future__ import annotations
 
@@ -15,16 +15,16 @@ from workbench.errors import InputError
 from workbench.inspect.tensors.capture import declarations
 from workbench.runtime.core import Runtime
 from workbench.sweep.cell import Cell
-from workbench.sweep.executors.local import Outcome, answer_all
+from workbench.sweep.executors.local import answer_all
 from workbench.sweep.plan import Task, plan_sweep
 from workbench.sweep.results import Sweep
-from workbench.sweep.scores.scorer import Scorer, stray_boxes
+from workbench.sweep.scores.scorer import Scorer, boxes_outside_pictures
 from workbench.sweep.storage.folder import Record, RunFolder, Scratch
 from workbench.sweep.storage.provenance import describe_capture, describe_model, describe_session
 from workbench.sweep.storage.records import LiveCell
-from workbench.sweep.storage.resume import take_up
+from workbench.sweep.storage.resume import resume_run
 from workbench.sweep.storage.saved import SavedRun
-from workbench.sweep.views.effects import idle_axes
+from workbench.sweep.views.effects import axes_without_effect
 
 
 def run_sweep(
@@ -55,22 +55,22 @@ def run_sweep(
         raise InputError("A sweep saves captures in its own folder: move out= from wb.capture to the sweep.")
     runtime.engine.check_open()
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
-    plan = plan_sweep(media, prompt, dataset, expected, settings)
+    axes, planned = plan_sweep(media, prompt, dataset, expected, settings)
     for needed in scorer.required:
-        if not any(needed in task.record for task in plan.tasks):
+        if not any(needed in task.record for task in planned):
             what = needed.replace("_", " ") if "_" in needed else "expected answer"
             raise InputError(f"score={score!r} needs an {what}: give expected=, or a dataset that has one.")
     header: Record = {
         "model": describe_model(runtime),
-        "axes": plan.axes,
-        "cells": len(plan.tasks),
+        "axes": axes,
+        "cells": len(planned),
         "capture": [describe_capture(declared) for declared in captures],
         "seed": runtime.seeds.getrandbits(31),
         "sessions": [describe_session(runtime) | {"executor": executor}],
     }
 
     with folder.locked():
-        planned, answers = take_up(folder, header, plan.tasks)
+        planned, answers = resume_run(folder, header, planned)
         tasks = {task.id: task.seeded(header["seed"]) for task in planned}
 
         def cell(record: Record) -> Cell:
@@ -99,7 +99,7 @@ def run_sweep(
         with closing(outcomes), bar:
             for outcome in outcomes:
                 task = tasks[outcome.id]
-                _save_files(folder, outcome)
+                folder.add_files(task.id, outcome.previews, outcome.activations)
                 if outcome.answer is None:
                     first_error = first_error or outcome.error
                     records[task.id] = task.record | {"error": str(outcome.error)}
@@ -115,14 +115,6 @@ def run_sweep(
     run = SavedRun(folder, folder.read_header(), ordered, cell)
     if errors:
         warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
-    for message in *stray_boxes(run), *idle_axes(run):
+    for message in *boxes_outside_pictures(run), *axes_without_effect(run):
         warnings.warn(message, stacklevel=3)
     return Sweep([run])
-
-
-def _save_files(folder: RunFolder, outcome: Outcome) -> None:
-    for name, data in outcome.previews.items():
-        if not folder.preview(name).exists():
-            folder.add_file(folder.preview(name), data)
-    if outcome.activations is not None:
-        folder.add_file(folder.activations(outcome.id), outcome.activations)

@@ -51,13 +51,10 @@ class Task:
         return replace(self, seed=int(question, 16) % 2**31)
 
 
-@dataclass(frozen=True)
-class Plan:
-    axes: list[str]
-    tasks: list[Task]  # the last axis varies fastest
-
-
-def plan_sweep(media: Any, prompt: Any, dataset: Any, expected: Any, settings: Mapping[str, Any]) -> Plan:
+def plan_sweep(
+    media: Any, prompt: Any, dataset: Any, expected: Any, settings: Mapping[str, Any]
+) -> tuple[list[str], list[Task]]:
+    """The names of the axes, and the tasks. The last axis varies fastest."""
     check_names("setting", settings, ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *OPTIONS))
     rows = _rows(media, dataset, expected)
     if prompt is None and not any(row.prompt or row.error for row in rows):
@@ -72,8 +69,8 @@ def plan_sweep(media: Any, prompt: Any, dataset: Any, expected: Any, settings: M
     combinations = [dict(zip(values, chosen)) for chosen in product(*values.values())]
     for asked in combinations:
         _check(asked)
-    if dataset is not None and (sound := next((row for row in rows if not row.error), None)):
-        _check_columns(sound, values.get("prompt", []))
+    if dataset is not None and (valid := next((row for row in rows if not row.error), None)):
+        _check_columns(valid, values.get("prompt", []))
 
     tasks: list[Task] = []
     seen: Counter[str] = Counter()
@@ -81,7 +78,7 @@ def plan_sweep(media: Any, prompt: Any, dataset: Any, expected: Any, settings: M
         for asked in combinations:
             tasks.append(_task(len(tasks), number, row, inputs, asked, seen))
     first = ["row"] if dataset is not None else ["media"] if isinstance(media, list | tuple) else []
-    return Plan([*first, *(name for name, value in given.items() if _is_axis(value))], tasks)
+    return [*first, *(name for name, value in given.items() if _is_axis(value))], tasks
 
 
 def _rows(media: Any, dataset: Any, expected: Any) -> list[Row]:

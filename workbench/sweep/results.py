@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 from workbench.errors import InputError
 from workbench.sweep.cell import Cell
-from workbench.sweep.scores.scorer import stray_boxes
+from workbench.sweep.scores.scorer import boxes_outside_pictures
 from workbench.sweep.storage.folder import RunFolder
 from workbench.sweep.storage.saved import SavedRun
 from workbench.sweep.views import figures as views
-from workbench.sweep.views.effects import idle_axes, steady_axes
+from workbench.sweep.views.effects import axes_with_one_answer, axes_without_effect
 from workbench.sweep.views.export import write_csv, write_text
 from workbench.sweep.views.table import Table
 
@@ -51,7 +51,7 @@ class Sweep(Sequence[Cell]):
             found = [f"{failed} of {total} cells failed, and count in no mean."] if failed else []
             if len(run.records) < total:
                 found.append(f"Only {len(run.records)} of {total} cells have finished.")
-            found += [*stray_boxes(run), *idle_axes(run), *steady_axes(run)]
+            found += [*boxes_outside_pictures(run), *axes_without_effect(run), *axes_with_one_answer(run)]
             notes += [f"{name}: {note}" if len(self._runs) > 1 else note for note in found]
         return notes
 

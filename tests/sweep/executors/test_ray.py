@@ -23,23 +23,23 @@ from workbench.sweep.executors.cluster import connected  # noqa: E402
 def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     # Like other machines, the workers find neither the checkpoint nor the pictures where we have them.
-    recipe = replace(distributed.WorkerConfig.of(shapes._runtime), folder=str(tmp_path / "elsewhere"))
-    monkeypatch.setattr(distributed.WorkerConfig, "of", lambda _: recipe)
+    config = replace(distributed.WorkerConfig.of(shapes._runtime), folder=str(tmp_path / "elsewhere"))
+    monkeypatch.setattr(distributed.WorkerConfig, "of", lambda _: config)
     monkeypatch.setattr(distributed.Input, "__getstate__", state_without_paths, raising=False)
     others = set(psutil.Process().children(recursive=True))
-    cluster, killed, buried, listening = {}, [], [], []
-    bury, deal = distributed._Pool._requeue_dead_worker, distributed._Pool._deal
+    cluster, killed, requeued, listening = {}, [], [], []
+    requeue, assign = distributed._Pool._requeue_dead_worker, distributed._Pool._assign_batches
 
-    def counting_bury(pool, actor, error):
-        buried.append(len(actor.parcels))
-        return bury(pool, actor, error)
+    def counting_requeue(pool, actor, error):
+        requeued.append(len(actor.batches))
+        return requeue(pool, actor, error)
 
-    def deal_then_kill(pool):
+    def assign_then_kill(pool):
         """Once both workers are up, kill one just as it has been given cells."""
         if not killed and any(actor.loading for actor in pool._actors):
             return
         if killed:
-            yield from deal(pool)
+            yield from assign(pool)
             return
         pid = ray.get(pool._actors[0].handle.__ray_call__.remote(lambda _: psutil.Process().pid))
         started = set(psutil.Process().children(recursive=True)) - others
@@ -47,12 +47,12 @@ def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path
         listening.extend(c.laddr.ip for p in started for c in p.net_connections() if c.status == "LISTEN")
         [victim] = (process for process in started if process.pid == pid)
         victim.suspend()
-        yield from deal(pool)
+        yield from assign(pool)
         victim.kill()
         killed.append(pid)
 
-    monkeypatch.setattr(distributed._Pool, "_bury", counting_bury)
-    monkeypatch.setattr(distributed._Pool, "_deal", deal_then_kill)
+    monkeypatch.setattr(distributed._Pool, "_requeue_dead_worker", counting_requeue)
+    monkeypatch.setattr(distributed._Pool, "_assign_batches", assign_then_kill)
     asked = {
         "dataset": rows,
         "max_pixels": [16 * 28 * 28, 36 * 28 * 28],
@@ -64,7 +64,7 @@ def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path
     shapes.sweep(executor="ray", workers=2, out=tmp_path / "run", **asked)
 
     here, there = shapes.sweep(**asked), wb.load_run(tmp_path / "run")
-    assert buried == [2]
+    assert requeued == [2]
     assert [(c.token_ids, c.settings, c.error) for c in there] == [
         (c.token_ids, c.settings, None) for c in here
     ]
@@ -135,10 +135,10 @@ def test_a_cell_that_kills_every_worker_fails_alone(shapes, monkeypatch):
     pool = distributed._Pool(shapes._runtime, (), 1, 0, [distributed.TaskBatch(tasks)])
     answered, failed = [], []
     while pool._queue:
-        parcel = pool._queue.popleft()
-        if tasks[1] in parcel.tasks:
-            pool._actors.append(actor := distributed._Actor(None, None, {"call": parcel}))
+        batch = pool._queue.popleft()
+        if tasks[1] in batch.tasks:
+            pool._actors.append(actor := distributed._Actor(None, None, {"call": batch}))
             failed += [outcome.id for outcome in pool._requeue_dead_worker(actor, RuntimeError())]
         else:
-            answered += [task.id for task in parcel.tasks]
+            answered += [task.id for task in batch.tasks]
     assert (answered, failed) == (["harmless", "mild"], ["deadly"])

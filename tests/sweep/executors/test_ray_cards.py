@@ -49,36 +49,41 @@ def test_a_local_cluster_is_given_only_the_other_cards(shapes, rows, on_card_5, 
 
 def test_a_cluster_that_counts_the_callers_card_loads_on_the_others(shapes, rows, on_card_5, monkeypatch):
     expected = answers(shapes.sweep(dataset=rows))
-    deal, take_from, seen, own = distributed._Pool._deal, distributed._OwnEngine.take_from, {}, []
+    assign, take_from, seen, own = (
+        distributed._Pool._assign_batches,
+        distributed._CallerEngine.take_from,
+        {},
+        [],
+    )
 
     def take_one(engine, queue):
         if not own:
             own.append(queue.popleft())
             take_from(engine, deque(own))
 
-    def deal_once_all_are_placed(pool):
+    def assign_once_all_are_placed(pool):
         if any(actor.loading for actor in pool._actors):
             return
         for actor in () if seen else (*pool._actors, *pool._idle):
             call = actor.handle.__ray_call__.remote(lambda w: (ray.get_gpu_ids()[0], w._runtime is not None))
             seen.update([ray.get(call)])
-        yield from deal(pool)
+        yield from assign(pool)
 
-    monkeypatch.setattr(distributed._OwnEngine, "take_from", take_one)
-    monkeypatch.setattr(distributed._Pool, "_deal", deal_once_all_are_placed)
+    monkeypatch.setattr(distributed._CallerEngine, "take_from", take_one)
+    monkeypatch.setattr(distributed._Pool, "_assign_batches", assign_once_all_are_placed)
     with cluster.connected(2, ["7", "5"]):
         assert answers(shapes.sweep(dataset=rows, executor="ray")) == expected
     assert {str(card): loaded for card, loaded in seen.items()} == {"5": False, "7": True}
-    assert not any(thread.name.startswith("workbench-parcel") for thread in threading.enumerate())
+    assert not any(thread.name.startswith("workbench-batch") for thread in threading.enumerate())
 
 
 def test_the_callers_engine_leaves_what_killed_a_worker_and_stops_when_closed(shapes):
     endless = {"max_tokens": 2000, "ignore_eos": True}
     deadly, harmless = (
-        distributed.TaskBatch([distributed.Task(name, (), "Hello", endless)], deaths)
-        for name, deaths in (("deadly", 1), ("harmless", 0))
+        distributed.TaskBatch([distributed.Task(name, (), "Hello", endless)], crashes)
+        for name, crashes in (("deadly", 1), ("harmless", 0))
     )
-    engine, queue = distributed._OwnEngine(shapes._runtime, ()), deque([deadly, harmless])
+    engine, queue = distributed._CallerEngine(shapes._runtime, ()), deque([deadly, harmless])
     engine.take_from(queue)
     engine.close()
     assert (list(queue), list(engine.collect(0)), engine.running) == ([deadly], [], set())

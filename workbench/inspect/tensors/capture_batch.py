@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from safetensors.torch import save_file
-from tqdm.auto import tqdm
 
-from workbench.engine.request import Completion
+from workbench.engine.batch import PendingRequest
 from workbench.errors import InputError
 from workbench.inspect.tensors.capture import (
     CaptureTap,
@@ -24,10 +23,9 @@ from workbench.inspect.tensors.capture import (
 )
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
-from workbench.runtime.run import Run, prepare_all
+from workbench.runtime.run import Run, answer_runs, prepare_all
 
-# Captures of the requests in flight stay below this, unless one alone is larger.
-_BYTES_IN_FLIGHT = 512 * 2**20
+_BYTES_IN_FLIGHT = 512 * 2**20  # of captures and, in a sweep, of pictures
 
 
 def run_capturing(runtime: Runtime, queries: Sequence[Query], capture: object, progress: bool) -> list[Run]:
@@ -35,30 +33,24 @@ def run_capturing(runtime: Runtime, queries: Sequence[Query], capture: object, p
     runs = prepare_all(runtime, [with_captures(query, capture) for query in queries])
     check_captures_fit(runs)
     first_numbers = {d.out: _open_folder(d.out) for d in declarations(capture) if d.out is not None}
-    sizes = [sum(capture_nbytes(run, tap) for tap in capture_taps(run)) for run in runs]
-    flying: dict[int, list[Future[Completion]]] = {}
-    started = 0
-    try:
-        with tqdm(desc="Generating", total=len(runs), delay=1, disable=not progress) as bar:
-            while flying or started < len(runs):
-                while started < len(runs) and len(flying) < 2 * runtime.config.max_num_seqs:
-                    if flying and sum(sizes[index] for index in (*flying, started)) > _BYTES_IN_FLIGHT:
-                        break
-                    flying[started] = runtime.engine.submit(runs[started].requests())
-                    started += 1
-                # Each request's first unfinished sample, or its last if it has none.
-                heads = [next((f for f in group if not f.done()), group[-1]) for group in flying.values()]
-                wait(heads, return_when=FIRST_COMPLETED)
-                for index in [i for i, group in flying.items() if all(future.done() for future in group)]:
-                    runs[index] = runs[index].answered([future.result() for future in flying.pop(index)])
-                    for folder, first in first_numbers.items():
-                        runs[index] = _write(runs[index], folder, first + index)
-                    bar.update()
-    finally:
-        for group in flying.values():
-            for future in group:
-                future.cancel()
-    return runs
+
+    def store(index: int, run: Run) -> Run:
+        for folder, first in first_numbers.items():
+            run = _write(run, folder, first + index)
+        return run
+
+    return answer_runs(runtime, runs, progress, partial(has_room, runtime), capture_memory, store)
+
+
+def has_room(runtime: Runtime, new: PendingRequest, running: Collection[PendingRequest]) -> bool:
+    """Whether what is in flight stays small with one more request. One alone may be of any size."""
+    held = {key: size for other in running for key, size in other.memory.items()}
+    fits = not held or sum({**held, **new.memory}.values()) <= max(_BYTES_IN_FLIGHT, sum(held.values()))
+    return fits and len(running) < 2 * runtime.config.max_num_seqs
+
+
+def capture_memory(run: Run) -> dict[int, int]:
+    return {id(tap): capture_nbytes(run, tap) for tap in capture_taps(run)}
 
 
 def _open_folder(folder: Path) -> int:

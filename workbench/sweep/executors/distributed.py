@@ -12,7 +12,6 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import groupby
 from typing import Any
 
 import ray
@@ -24,13 +23,13 @@ from workbench.inspect.tensors.capture import CaptureSpec
 from workbench.runtime.core import Runtime
 from workbench.sweep.datasets.inputs import Input
 from workbench.sweep.executors.cluster import cluster_is_given, connected
-from workbench.sweep.executors.local import Outcome, answer_all, budget_of, by_media
+from workbench.sweep.executors.local import Outcome, answer_all, by_media
 from workbench.sweep.executors.worker import LoadResult, Worker, WorkerConfig, cards_at, cards_of
 from workbench.sweep.plan import Task
 
-_AT_ONCE = 2  # parcels on one actor, so that it prepares one while it runs the other
-_MOST_DEATHS = 3
-_CAPTURING_PARCEL = 8  # cells, whose tensors come back together
+_PER_WORKER = 2  # batches, so that a worker prepares one while it runs the other
+_MAX_CRASHES = 3
+_CAPTURING_BATCH = 8  # cells, whose tensors come back together
 _PIECE_BYTES = 32 * 2**20
 _POLL_SECONDS = 0.02  # Ray cannot wait for its calls and for the caller's engine at once
 
@@ -38,40 +37,40 @@ _POLL_SECONDS = 0.02  # Ray cannot wait for its calls and for the caller's engin
 @dataclass(frozen=True, eq=False)
 class TaskBatch:
     tasks: Sequence[Task]
-    deaths: int = 0  # of workers that were running it
+    crashes: int = 0  # of workers that were running it
 
     @property
-    def suspect(self) -> bool:
-        """Such a parcel is one cell and runs alone, so that a cell that kills workers costs no other."""
-        return self.deaths >= _MOST_DEATHS - 1
+    def runs_alone(self) -> bool:
+        """Such a batch is a single cell, so that a cell that kills workers costs no other."""
+        return self.crashes >= _MAX_CRASHES - 1
 
 
 @dataclass(eq=False)
 class _Actor:
     handle: Any
     loading: Any  # the pending call, or None once the model is loaded
-    parcels: dict[Any, TaskBatch] = field(default_factory=dict)  # by pending call
+    batches: dict[Any, TaskBatch] = field(default_factory=dict)  # by pending call
 
-    def takes(self, parcel: TaskBatch) -> bool:
-        held = [*self.parcels.values(), parcel]
-        most = 1 if any(entry.suspect for entry in held) else _AT_ONCE
+    def takes(self, batch: TaskBatch) -> bool:
+        held = [*self.batches.values(), batch]
+        most = 1 if any(entry.runs_alone for entry in held) else _PER_WORKER
         return self.loading is None and len(held) <= most
 
 
-class _OwnEngine:
-    """The caller's engine as a worker. It runs parcels on threads, as an actor does."""
+class _CallerEngine:
+    """The caller's engine as a worker. It runs batches on threads, as an actor does."""
 
     def __init__(self, runtime: Runtime, captures: Sequence[CaptureSpec]) -> None:
         self.running: set[Future[list[Outcome]]] = set()
         self._runtime, self._captures = runtime, captures
-        self._threads = ThreadPoolExecutor(_AT_ONCE, "workbench-parcel")
+        self._threads = ThreadPoolExecutor(_PER_WORKER, "workbench-batch")
         self._stop: Future[None] = Future()
 
     def take_from(self, queue: deque[TaskBatch]) -> None:
-        """It leaves any parcel under which a worker has died, because that could end the caller's process."""
-        while len(self.running) < _AT_ONCE and (parcel := next((p for p in queue if not p.deaths), None)):
-            queue.remove(parcel)
-            outcomes = answer_all(self._runtime, parcel.tasks, self._captures, self._stop)
+        """It leaves any batch under which a worker has died, because that could end the caller's process."""
+        while len(self.running) < _PER_WORKER and (batch := next((b for b in queue if not b.crashes), None)):
+            queue.remove(batch)
+            outcomes = answer_all(self._runtime, batch.tasks, self._captures, self._stop)
             self.running.add(self._threads.submit(list, outcomes))
 
     def collect(self, timeout: float | None) -> Iterator[Outcome]:
@@ -98,14 +97,14 @@ def answer_on_ray(
         yield from answer_all(runtime, tasks, captures)
         return
     with connected(max(workers or 1, torch.get_num_threads()), spare):
-        places, threads = _size(workers, len(own))
-        if not places:
+        max_actors, threads = _cluster_size(workers, len(own))
+        if not max_actors:
             _warn_of_no_spare_card()
-        engines = workers or places + bool(own)
-        parcels = _parcels(tasks, engines, _CAPTURING_PARCEL if captures else runtime.config.max_num_seqs)
-        pool = _Pool(runtime, captures, threads, len(own), parcels)
+        engines = workers or max_actors + bool(own)
+        batches = _split_tasks(tasks, engines, _CAPTURING_BATCH if captures else runtime.config.max_num_seqs)
+        pool = _Pool(runtime, captures, threads, len(own), batches)
         try:
-            yield from pool.run(min(engines, len(parcels)) - bool(own), None if workers else places)
+            yield from pool.run(min(engines, len(batches)) - bool(own), None if workers else max_actors)
         finally:
             pool.close()
 
@@ -129,29 +128,29 @@ class _Pool:
     ) -> None:
         self._checkpoint = runtime.family.checkpoint
         self._arguments = (WorkerConfig.of(runtime), captures, threads)
-        # One call more than the parcels, so that `close` gets through to a busy actor.
-        self._class = ray.remote(num_cpus=threads, num_gpus=cards, max_concurrency=_AT_ONCE + 1)(Worker)
+        # One call more than the batches, so that `close` gets through to a busy actor.
+        self._class = ray.remote(num_cpus=threads, num_gpus=cards, max_concurrency=_PER_WORKER + 1)(Worker)
         self._actors: list[_Actor] = []
         # Ray cannot be told to skip a card. An actor that it puts on the caller's stays idle there instead.
         self._idle: list[_Actor] = []
-        self._own = _OwnEngine(runtime, captures) if cards else None
+        self._own = _CallerEngine(runtime, captures) if cards else None
         self._queue = deque(work)
         self._failed_starts = 0
-        self._said: set[str] = set()
+        self._warned: set[str] = set()
 
-    def run(self, actors: int, places: int | None) -> Iterator[Outcome]:
-        """Keep that many actors at work, but ask Ray for no more than `places`, the idle ones included."""
+    def run(self, actors: int, max_actors: int | None) -> Iterator[Outcome]:
+        """Keep that many actors at work, but ask Ray for at most `max_actors`, idle ones included."""
         own = self._own
-        while self._queue or any(actor.parcels for actor in self._actors) or (own and own.running):
-            wanted = actors if places is None else min(actors, places - len(self._idle))
+        while self._queue or any(actor.batches for actor in self._actors) or (own and own.running):
+            wanted = actors if max_actors is None else min(actors, max_actors - len(self._idle))
             while self._queue and len(self._actors) < wanted:
                 handle = self._class.remote(*self._arguments)
                 self._actors.append(_Actor(handle, handle.load.remote()))
             if own:
                 own.take_from(self._queue)
-            yield from self._deal()
+            yield from self._assign_batches()
             calls = {
-                call: actor for actor in self._actors for call in (actor.loading, *actor.parcels) if call
+                call: actor for actor in self._actors for call in (actor.loading, *actor.batches) if call
             }
             if calls:
                 ready, _ = ray.wait(list(calls), timeout=_POLL_SECONDS if own and own.running else None)
@@ -169,18 +168,18 @@ class _Pool:
         for actor in *self._actors, *self._idle:
             ray.kill(actor.handle)
 
-    def _deal(self) -> Iterator[Outcome]:
+    def _assign_batches(self) -> Iterator[Outcome]:
         """Files are read only now, so the caller's memory holds no more of them than is in flight."""
         while self._queue and (free := [actor for actor in self._actors if actor.takes(self._queue[0])]):
-            actor, parcel = min(free, key=lambda actor: len(actor.parcels)), self._queue.popleft()
+            actor, batch = min(free, key=lambda actor: len(actor.batches)), self._queue.popleft()
             portable, sent = cache(Input.portable), {}
-            for task in parcel.tasks:
+            for task in batch.tasks:
                 try:
                     sent[task.id] = replace(task, inputs=tuple(map(portable, task.inputs)), record={})
                 except InputError as error:
                     yield Outcome(task.id, error=error)
-            kept = replace(parcel, tasks=[task for task in parcel.tasks if task.id in sent])
-            actor.parcels[actor.handle.answer.remote(list(sent.values()))] = kept
+            kept = replace(batch, tasks=[task for task in batch.tasks if task.id in sent])
+            actor.batches[actor.handle.answer.remote(list(sent.values()))] = kept
 
     def _collect(self, actor: _Actor, call: Any) -> Iterator[Outcome]:
         try:
@@ -197,11 +196,11 @@ class _Pool:
         except RayError as error:
             yield from self._requeue_dead_worker(actor, error)
             return
-        del actor.parcels[call]
+        del actor.batches[call]
         self._failed_starts = 0
         outcomes, messages = reply
-        for message in set(messages) - self._said:
-            self._said.add(message)
+        for message in set(messages) - self._warned:
+            self._warned.add(message)
             warnings.warn(message, stacklevel=2)
         yield from outcomes
 
@@ -221,23 +220,23 @@ class _Pool:
         self._actors.remove(actor)
         ray.kill(actor.handle)
         self._failed_starts += actor.loading is not None
-        if self._failed_starts >= _MOST_DEATHS + len(self._actors):
+        if self._failed_starts >= _MAX_CRASHES + len(self._actors):
             raise EngineError(
                 "Ray workers keep dying before their model is loaded. Check that each node has "
                 f"vlm-workbench, and memory for its workers. Ray says: {error}"
             ) from error
-        for parcel in actor.parcels.values():
-            again = replace(parcel, deaths=parcel.deaths + 1)
-            if again.deaths >= _MOST_DEATHS:
+        for batch in actor.batches.values():
+            again = replace(batch, crashes=batch.crashes + 1)
+            if again.crashes >= _MAX_CRASHES:
                 failure = EngineError("Its worker died each time, even running it alone: lower max_pixels.")
-                yield from (Outcome(task.id, error=failure) for task in parcel.tasks)
-            elif again.suspect:
-                self._queue.extend(replace(again, tasks=[task]) for task in parcel.tasks)
+                yield from (Outcome(task.id, error=failure) for task in batch.tasks)
+            elif again.runs_alone:
+                self._queue.extend(replace(again, tasks=[task]) for task in batch.tasks)
             else:
                 self._queue.appendleft(again)
 
 
-def _size(workers: int | None, cards: int) -> tuple[int, int]:
+def _cluster_size(workers: int | None, cards: int) -> tuple[int, int]:
     """How many actors, by default one per node or per set of cards, and the CPUs that each gets."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     nodes = [node for node in nodes if node.get("CPU", 0) >= 1 and node.get("GPU", 0) >= cards]
@@ -252,15 +251,12 @@ def _size(workers: int | None, cards: int) -> tuple[int, int]:
     return workers, next(fitting, 1)
 
 
-def _parcels(tasks: Sequence[Task], workers: int, most: int) -> list[TaskBatch]:
-    """Several for each worker. The cells of one picture and budget stay together, up to `most`."""
-    wanted = min(most, max(1, len(tasks) // (2 * _AT_ONCE * workers)))
-    parcels: list[list[Task]] = [[]]
-    for group in by_media(tasks):
-        for _, found in groupby(group, budget_of):
-            same = list(found)
-            for start in range(0, len(same), most):
-                if len(parcels[-1]) >= wanted:
-                    parcels.append([])
-                parcels[-1] += same[start : start + most]
-    return [TaskBatch(parcel) for parcel in parcels]
+def _split_tasks(tasks: Sequence[Task], workers: int, most: int) -> list[TaskBatch]:
+    """Several for each worker. The cells of one picture and size stay together, up to `most`."""
+    wanted = min(most, max(1, len(tasks) // (2 * _PER_WORKER * workers)))
+    batches: list[list[Task]] = [[]]
+    for same in by_media(tasks, most):
+        if len(batches[-1]) >= wanted:
+            batches.append([])
+        batches[-1] += same
+    return [TaskBatch(batch) for batch in batches]

@@ -5,24 +5,20 @@ from __future__ import annotations
 import io
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby, islice
 from typing import Any
 
 from PIL import Image
 from safetensors.torch import save
 
-from workbench.engine.request import Completion
+from workbench.engine.batch import PendingRequest, as_finished
 from workbench.errors import EngineError, InputError
 from workbench.inspect.layout import backdrops
-from workbench.inspect.tensors.capture import (
-    CaptureSpec,
-    _declared,
-    _nbytes,
-    captured,
-    check_captures_fit,
-    with_captures,
-)
+from workbench.inspect.tensors.capture import CaptureSpec, captured, check_captures_fit, with_captures
+from workbench.inspect.tensors.capture_batch import capture_memory, has_room
 from workbench.prompt import Visual
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import MEDIA_NAMES, MediaItem
@@ -32,7 +28,6 @@ from workbench.sweep.storage.folder import Record
 from workbench.sweep.storage.records import answer_record
 
 _PREPARED_AHEAD = 4  # batches
-_BYTES_IN_FLIGHT = 512 * 2**20  # of pictures and captures
 _PREVIEW_SIDE = 1024
 
 
@@ -47,33 +42,18 @@ class Outcome:
     activations: bytes | None = None  # a safetensors file
 
 
-@dataclass(frozen=True)
-class _Batch:
-    """Tasks with the same media under the same budget, which therefore share their encoding."""
+def by_media(tasks: Iterable[Task], most: int) -> Iterator[list[Task]]:
+    """Batches of up to `most` tasks with the same media and media settings, which share an encoding.
 
-    tasks: Sequence[Task]
-    items: Sequence[MediaItem]
-    previews: dict[str, bytes]  # shared by all batches of these media
-
-
-@dataclass(frozen=True)
-class _Prepared:
-    task: Task
-    run: Run
-    previews: dict[str, bytes]
-    memory: dict[int, int]  # bytes by object, so that what cells share counts once
-
-
-def by_media(tasks: Iterable[Task]) -> list[list[Task]]:
-    """Tasks that share their media, in groups. In each, those that share a budget are neighbours."""
+    Batches with the same media are neighbours.
+    """
     groups: dict[Any, dict[Any, list[Task]]] = {}
     for task in tasks:
-        groups.setdefault(task.inputs, {}).setdefault(budget_of(task), []).append(task)
-    return [[task for same in group.values() for task in same] for group in groups.values()]
-
-
-def budget_of(task: Task) -> tuple[Any, ...]:
-    return tuple(task.settings.get(name) for name in MEDIA_NAMES)
+        settings = tuple(task.settings.get(name) for name in MEDIA_NAMES)
+        groups.setdefault(task.inputs, {}).setdefault(settings, []).append(task)
+    for group in groups.values():
+        for same in group.values():
+            yield from (same[start : start + most] for start in range(0, len(same), most))
 
 
 def answer_all(
@@ -86,102 +66,78 @@ def answer_all(
 
     Another thread, which cannot close it, has the same effect by finishing `stop`.
     """
-    stop = stop or Future()
-    size = runtime.config.max_num_seqs
-    batches = _batches(tasks, size)
-    preparing: deque[Future[list[_Prepared | Outcome]]] = deque()
-    ready: deque[_Prepared] = deque()
-    running: dict[Future[Completion], _Prepared] = {}
     pool = ThreadPoolExecutor(2, "workbench-sweep")
+
+    def preparations() -> Iterator[Future[list[PendingRequest | Outcome]]]:
+        for inputs, batches in groupby(by_media(tasks, runtime.config.max_num_seqs), lambda b: b[0].inputs):
+            # All batches of these media share one decoding and one preview.
+            items, previews = [known.open() for known in inputs], dict[str, bytes]()
+            for batch in batches:
+                yield pool.submit(_prepare, runtime, batch, items, previews, captures)
+
+    def requests() -> Iterator[Future[Any]]:
+        upcoming = preparations()
+        ahead = deque(islice(upcoming, _PREPARED_AHEAD))
+        while ahead:
+            yield ahead[0]
+            ready = deque(entry for entry in ahead.popleft().result() if isinstance(entry, PendingRequest))
+            ahead.extend(islice(upcoming, 1))
+            while ready:
+                yield ready.popleft()
+
+    finished = as_finished(runtime.engine.submit, requests(), partial(has_room, runtime), stop)
     try:
-        while not stop.done():
-            while len(preparing) < _PREPARED_AHEAD and (batch := next(batches, None)):
-                preparing.append(pool.submit(_prepare, runtime, batch, captures))
-            # Together, so that one step can prefill a picture for all that share it.
-            if admitted := _admit(ready, list(running.values()), 2 * size):
-                running |= zip(runtime.engine.submit(e.run.requests()[0] for e in admitted), admitted)
-            if not preparing and not running:
-                return
-            awaited: list[Future[Any]] = [*running, *([preparing[0]] if preparing and not ready else [])]
-            done = wait([*awaited, stop], return_when=FIRST_COMPLETED).done
-            for future in [future for future in running if future in done]:
-                yield _outcome(running.pop(future), future)
-            if preparing and preparing[0] in done:
-                for entry in preparing.popleft().result():
-                    if isinstance(entry, Outcome):
-                        yield entry
-                    else:
-                        ready.append(entry)
+        for done in finished:
+            if isinstance(done, PendingRequest):
+                yield _outcome(done)
+            else:
+                yield from (entry for entry in done.result() if isinstance(entry, Outcome))
+            del done  # it would keep its pictures and captures while the next ones are made
     finally:
-        for future in running:
-            future.cancel()
+        finished.close()
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def _admit(ready: deque[_Prepared], running: list[_Prepared], most: int) -> list[_Prepared]:
-    """Take from `ready` for as long as what is in flight stays small. One alone may be of any size."""
-    held = {key: size for entry in running for key, size in entry.memory.items()}
-    admitted: list[_Prepared] = []
-    while ready and len(running) + len(admitted) < most:
-        more = held | ready[0].memory
-        is_free = len(more) == len(held)  # its pictures are there already, and it captures nothing
-        if held and not is_free and sum(more.values()) > _BYTES_IN_FLIGHT:
-            break
-        held = more
-        admitted.append(ready.popleft())
-    return admitted
-
-
-def _batches(tasks: Iterable[Task], size: int) -> Iterator[_Batch]:
-    for group in by_media(tasks):
-        items = [known.open() for known in group[0].inputs]
-        previews: dict[str, bytes] = {}
-        batch: list[Task] = []
-        for task in group:
-            if batch and (len(batch) == size or budget_of(task) != budget_of(batch[0])):
-                yield _Batch(batch, items, previews)
-                batch = []
-            batch.append(task)
-        yield _Batch(batch, items, previews)
-
-
-def _prepare(runtime: Runtime, batch: _Batch, captures: Sequence[CaptureSpec]) -> list[_Prepared | Outcome]:
-    entries: list[_Prepared | Outcome] = []
-    for task in batch.tasks:
+def _prepare(
+    runtime: Runtime,
+    tasks: Sequence[Task],
+    items: Sequence[MediaItem],
+    previews: dict[str, bytes],
+    captures: Sequence[CaptureSpec],
+) -> list[PendingRequest | Outcome]:
+    """Each task's request, or its outcome if it cannot be made. Missing previews are added to `previews`."""
+    entries: list[PendingRequest | Outcome] = []
+    for task in tasks:
         try:
-            run = Run.prepare(runtime, with_captures(task.query(batch.items), captures), task.seed)
+            run = Run.prepare(runtime, with_captures(task.query(items), captures), task.seed)
             if captures:
                 check_captures_fit([run])
         except (InputError, MemoryError) as error:
             entries.append(Outcome(task.id, error=InputError(str(error) or "Out of memory while loading.")))
             continue
-        names = _preview_names(task, run)
+        names, memory = _preview_names(task, run), capture_memory(run)
         for name, span in zip(names, run.prompt.spans):
-            if name not in batch.previews:
-                batch.previews[name] = _preview(span.visual)
-        entries.append(_Prepared(task, run, {name: batch.previews[name] for name in names}, _memory(run)))
+            memory[id(span.visual)] = span.visual.nbytes
+            if name not in previews:
+                previews[name] = _preview(span.visual)
+        owner = task, run, {name: previews[name] for name in names}
+        entries.append(PendingRequest(run.requests()[0], owner, memory))
     return entries
 
 
-def _outcome(entry: _Prepared, future: Future[Completion]) -> Outcome:
+def _outcome(done: PendingRequest) -> Outcome:
+    task, run, previews = done.owner
     try:
-        run = entry.run.answered([future.result()])
+        run = run.answered([done.result()])
     except (InputError, EngineError) as error:
-        if entry.run.runtime.engine.closed:
+        if run.runtime.engine.closed:
             raise
-        return Outcome(entry.task.id, error=type(error)(str(error)))  # a traceback would hold the picture
-    answer = answer_record(run) | {"previews": _preview_names(entry.task, run)}
+        return Outcome(task.id, error=type(error)(str(error)))  # a traceback would hold the picture
+    answer = answer_record(run) | {"previews": _preview_names(task, run)}
     if not (tensors := captured(run)):
-        return Outcome(entry.task.id, answer, None, entry.previews)
+        return Outcome(task.id, answer, None, previews)
     file = save({name: tensor.contiguous() for name, tensor in tensors.items()})
-    return Outcome(entry.task.id, answer | {"captured": list(tensors)}, None, entry.previews, file)
-
-
-def _memory(run: Run) -> dict[int, int]:
-    sizes = {id(tap): _nbytes(run, tap) for tap in _declared(run)}
-    for visual in (span.visual for span in run.prompt.spans):
-        sizes[id(visual)] = visual.nbytes
-    return sizes
+    return Outcome(task.id, answer | {"captured": list(tensors)}, None, previews, file)
 
 
 def _preview_names(task: Task, run: Run) -> list[str]:

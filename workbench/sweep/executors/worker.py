@@ -72,8 +72,8 @@ class WorkerConfig:
 
 
 class Worker:
-    def __init__(self, recipe: WorkerConfig, captures: Sequence[CaptureSpec], threads: int) -> None:
-        self._recipe, self._captures = recipe, captures
+    def __init__(self, config: WorkerConfig, captures: Sequence[CaptureSpec], threads: int) -> None:
+        self._config, self._captures = config, captures
         self._copy: Scratch | None = None
         self._runtime: Runtime | None = None
         self._warnings: list[str] = []
@@ -81,17 +81,17 @@ class Worker:
         warnings.showwarning = lambda message, *_, **__: self._warnings.append(str(message))
 
     def load(self) -> LoadResult:
-        recipe = self._recipe
-        if set(recipe.cards) & set(cards_at(range(len(recipe.cards)))):
+        config = self._config
+        if set(config.cards) & set(cards_at(range(len(config.cards)))):
             return LoadResult.CARD_IN_USE
-        folder = recipe.folder if self._copy is None else str(self._copy.path)
-        if folder is not None and self._copy is None and not _holds(Path(folder), recipe.model):
+        folder = config.folder if self._copy is None else str(self._copy.path)
+        if folder is not None and self._copy is None and not _holds(Path(folder), config.model):
             return LoadResult.NEEDS_CHECKPOINT
-        self._runtime = Runtime(folder or recipe.model["name"], recipe.config, **recipe.arguments)
+        self._runtime = Runtime(folder or config.model["name"], config.config, **config.arguments)
         for name, value in describe_model(self._runtime).items():
-            if name != "name" and value != recipe.model[name]:
+            if name != "name" and value != config.model[name]:
                 raise EngineError(
-                    f"A worker's model has {name}={value!r}, not {recipe.model[name]!r}: "
+                    f"A worker's model has {name}={value!r}, not {config.model[name]!r}: "
                     "give every node the same checkpoint and the same vlm-workbench."
                 )
         return LoadResult.LOADED
@@ -107,7 +107,7 @@ class Worker:
         outcomes = list(answer_all(self._runtime, tasks, self._captures))
         for outcome in outcomes:
             if outcome.answer is not None:
-                outcome.answer["settings"]["model"] = self._recipe.model["name"]
+                outcome.answer["settings"]["model"] = self._config.model["name"]
         messages, self._warnings = self._warnings, []
         return outcomes, messages
 

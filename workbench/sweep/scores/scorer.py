@@ -42,7 +42,7 @@ def accuracy(cell: Cell) -> bool | None:
 BUILT_IN: dict[str, Score] = {"exact_match": exact_match, "iou": first_box_iou, "accuracy": accuracy}
 
 
-def stray_boxes(run: SavedRun) -> list[str]:
+def boxes_outside_pictures(run: SavedRun) -> list[str]:
     """A sentence if expected boxes leave their pictures, as those in other units than pixels do."""
     found = {}
     for record in run.records:

@@ -72,8 +72,8 @@ class RunFolder:
                 f"{self.path} is in version {header.get('version')!r} of the format, and this release reads "
                 f"up to version {VERSION}: upgrade vlm-workbench."
             )
-        if lacking := _lacking(header, _HEADER):
-            raise InputError(f"{self._header} is damaged: it has no {lacking[0]!r}. Restore it from a copy.")
+        if missing := _missing_fields(header, _HEADER):
+            raise InputError(f"{self._header} is damaged: it has no {missing[0]!r}. Restore it from a copy.")
         return header
 
     def read_cells(self) -> list[Record]:
@@ -126,8 +126,12 @@ class RunFolder:
         self._replace(self._header, [text.encode(), b"\n"], sync=True)
         self._replace(self._cells, map(_line, kept), sync=True)
 
-    def add_file(self, path: Path, data: bytes) -> None:
-        self._replace(path, [data])
+    def add_files(self, cell_id: str, previews: Mapping[str, bytes], activations: bytes | None) -> None:
+        for name, data in previews.items():
+            if not self.preview(name).exists():
+                self._replace(self.preview(name), [data])
+        if activations is not None:
+            self._replace(self.activations(cell_id), [activations])
 
     def add_cell(self, record: Record) -> None:
         """After its files, so that a cell that is listed is whole."""
@@ -180,13 +184,13 @@ def _parse(line: bytes) -> Record | None:
         record = json.loads(line)
     except ValueError:
         return None
-    if _lacking(record, _CELL):
+    if _missing_fields(record, _CELL):
         return None
-    whole = not _lacking(record["answer"], _ANSWER) if "answer" in record else "error" in record
+    whole = not _missing_fields(record["answer"], _ANSWER) if "answer" in record else "error" in record
     return record if whole else None
 
 
-def _lacking(found: Any, kinds: Mapping[str, type]) -> list[str]:
+def _missing_fields(found: Any, kinds: Mapping[str, type]) -> list[str]:
     return [
         k for k, kind in kinds.items() if not (isinstance(found, dict) and isinstance(found.get(k), kind))
     ]

@@ -1,4 +1,4 @@
-"""Take up a saved run: check that it is this sweep's, and find which of its answers to keep."""
+"""Resume a saved run: check that it is this sweep's, and find which of its answers to keep."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _REMEDY = "Give another out= folder, or delete that one to start over."
 _CALLER = 5  # the stack level of whoever called llm.sweep
 
 
-def take_up(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[list[Task], dict[str, Record]]:
+def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[list[Task], dict[str, Record]]:
     """The tasks, and the answers that the folder holds for them. `header` takes over its seed and sessions.
 
     A run may grow by more cells, but each answer that it holds must belong to the new sweep too.
@@ -28,7 +28,7 @@ def take_up(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[list[
         return tasks, {}
     if other := _other_model(saved, header):
         raise InputError(f"{folder.path} holds a run {other}. {_REMEDY}")
-    tasks = _without_their_files(tasks, answered)
+    tasks = _keep_answers_of_missing_files(tasks, answered)
     planned = {task.id: task for task in tasks}
     for record in answered:
         if record["id"] not in planned:
@@ -73,7 +73,7 @@ def _warn_of_changes(folder: RunFolder, last: Record, this: Record) -> None:
         warnings.warn(message, stacklevel=_CALLER)
 
 
-def _without_their_files(tasks: list[Task], answered: Sequence[Record]) -> list[Task]:
+def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]) -> list[Task]:
     """A row whose file has gone since it was answered keeps its answer: one dead link must not end a run."""
 
     def place(record: Record) -> str:

@@ -13,10 +13,10 @@ from workbench.sweep.storage.saved import SavedRun, coordinates
 _RANDOMNESS = ("temperature", "top_p", "top_k", "min_p", "seed")
 
 
-def idle_axes(run: SavedRun) -> list[str]:
+def axes_without_effect(run: SavedRun) -> list[str]:
     """A sentence for each axis on which some values made no difference to what the model did."""
     messages = []
-    for axis, groups in _alike(run, _request).items():
+    for axis, groups in _group_by_outcome(run, _request).items():
         same = [group for group in groups if len(group) > 1]
         if not same:
             continue
@@ -31,17 +31,17 @@ def idle_axes(run: SavedRun) -> list[str]:
     return messages
 
 
-def steady_axes(run: SavedRun) -> list[str]:
+def axes_with_one_answer(run: SavedRun) -> list[str]:
     """A sentence for each axis that did change the request, but never the answer."""
-    requests = _alike(run, _request)
+    requests = _group_by_outcome(run, _request)
     return [
         f"{axis} changed no answer."
-        for axis, groups in _alike(run, lambda answer: answer["text"]).items()
+        for axis, groups in _group_by_outcome(run, lambda answer: answer["text"]).items()
         if len(groups) == 1 < len(requests[axis])
     ]
 
 
-def _alike(run: SavedRun, outcome: Callable[[Record], Hashable]) -> dict[str, list[list[Any]]]:
+def _group_by_outcome(run: SavedRun, outcome: Callable[[Record], Hashable]) -> dict[str, list[list[Any]]]:
     """For each axis, its values in groups that have the same outcome wherever the other axes stand."""
     axes = run.header["axes"]
     if len(run.records) < run.header["cells"]:

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _BUDGETS = ("max_pixels", "total_pixels", "min_pixels", "nframes", "fps", "max_frames")
-_MOST_COLUMNS = 5
-_MOST_LINES = 12
-_MOST_MEANS = 40
+_MAX_COLUMNS = 5
+_MAX_LINES = 12
+_MAX_MEANS = 40
 _TITLES = {
     "iou": "IoU",
     "accuracy": "Accuracy at IoU 0.5",
@@ -100,7 +100,7 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
 def page(table: Table, notes: Sequence[str], columns: Any) -> str:
     heading, *parts = overview(table, notes, columns, None)
     compared = [name for name in table.varied if name not in AVERAGED]
-    if table.scores and compared and len(_lines(table, _default_x(table))) <= _MOST_LINES:
+    if table.scores and compared and len(_lines(table, _default_x(table))) <= _MAX_LINES:
         from workbench.viz.plots import as_picture
 
         figures = [as_picture(plot(table, score, None)) for score in list(table.scores.values())[:2]]
@@ -133,7 +133,7 @@ def plot(table: Table, y: str | None, x: str | None) -> Figure:
     # The tokens differ from picture to picture, so each budget stands at its mean.
     axis = _default_x(table) if x == "image_tokens" else x
     lines = _lines(table, axis)
-    if len(lines) > _MOST_LINES:
+    if len(lines) > _MAX_LINES:
         raise InputError(f"The other axes make {len(lines)} lines, too many to read: plot from summary().")
     values = table.values(axis)
     on_scale = x == "image_tokens" or all(type(value) in (int, float) for value in values)
@@ -192,7 +192,7 @@ def _across(table: Table, columns: Any) -> list[str]:
     settings.sort(key=lambda name: (name != "model", name not in _BUDGETS, name == "seed"))
     names = []
     for name in settings or [name for name in ("prompt", "media") if name in table.varied][:1]:
-        if math.prod(len(table.values(axis)) for axis in (*names, name)) <= _MOST_COLUMNS + (not names):
+        if math.prod(len(table.values(axis)) for axis in (*names, name)) <= _MAX_COLUMNS + (not names):
             names.append(name)
     return names
 
@@ -254,7 +254,7 @@ def _summary(table: Table) -> Markup:
             return "" if name in digits else "default"
         return f"{value:,.{digits[name]}f}" if name in digits else _shown(table, name, value)
 
-    rows = [[shown(*pair) for pair in row.items()] for row in frame.head(_MOST_MEANS).to_dict("records")]
+    rows = [[shown(*pair) for pair in row.items()] for row in frame.head(_MAX_MEANS).to_dict("records")]
     more = [f"These are {len(rows)} of {len(frame):,} settings: summary() has all."] * (
         len(rows) < len(frame)
     )

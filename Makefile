@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST_TESTS := tests/released tests/api/test_ask.py tests/media/images tests/media/video tests/viz \
+	tests/sweep/datasets tests/sweep/views tests/notebook/test_magics.py tests/webui/test_tab.py
 
-.PHONY: demo lab test lint gpu-check
+.PHONY: demo lab test test-lowest lint gpu-check
 
 demo: .venv/.installed
 	$(BIN)/workbench demo --out demo.html
@@ -12,6 +14,10 @@ lab: .venv/.installed-lab
 # One thread for each worker. Tests of threading set their own.
 test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+
+# A quick part of the suite that uses each dependency, at the lowest version that pyproject.toml allows.
+test-lowest: .venv-lowest/.installed
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q $(LOWEST_TESTS) $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -37,3 +43,9 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@ .venv/.installed .venv/.installed-lab
+
+.venv-lowest/.installed: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv --clear .venv-lowest
+	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest
+	touch $@

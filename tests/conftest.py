@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import checkpoints
+from tests.support import checkpoints, skips
 from tests.support.oracle import Oracle
 from workbench import LLM
 
@@ -13,6 +13,11 @@ SCHEDULING = (os.sched_getscheduler(0), os.sched_getparam(0)) if hasattr(os, "sc
 def pytest_addoption(parser):
     parser.addoption("--rehearse", action="store_true", help="run each test of tests/gpu once, on the CPU")
     parser.addoption("--shard", default="1/1", metavar="K/N", help="run the Kth of N parts of tests/gpu")
+
+
+def pytest_configure(config):
+    if os.environ.get("CI"):
+        config.pluginmanager.register(skips)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -3,76 +3,96 @@
 from __future__ import annotations
 
 import argparse
-import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-# By setting: how to read the value (bool is a switch with a --no- form), and the help.
-Flags = Mapping[str, tuple[Callable[[str], Any], str]]
+from workbench.checks import Kind, Setting, declared, pixels
+
+Flags = Mapping[str, Setting]
 
 
-def pixels(text: str) -> int:
-    """A whole number, or a product such as 256*28*28 or 640x480."""
-    product = 1
-    for factor in text.replace("x", "*").split("*"):
-        product *= int(factor)
-    return product
-
-
-def mapping(text: str) -> dict[str, Any]:
-    """JSON, or name=value pairs such as image=4,video=1."""
-    if text.lstrip().startswith("{"):
-        return json.loads(text)
-    pairs = (pair.split("=") for pair in text.split(","))
-    return {name.strip(): json.loads(value) for name, value in pairs}
-
-
-MODEL_FLAGS: Flags = {
-    "dtype": (str, "auto, float32, float16 or bfloat16"),
-    "device": (str, "auto, cpu, cuda, cuda:N or mps"),
-    "revision": (str, "a branch, tag or commit on the hub"),
-    "kernels": (str, "auto, reference or triton"),
-    "max_model_len": (int, "the context, in tokens"),
-    "max_num_seqs": (int, "sequences in one batch"),
-    "max_num_batched_tokens": (int, "tokens in one step"),
-    "gpu_memory_utilization": (float, "the share of the device's memory to stay within"),
-    "enable_prefix_caching": (bool, "reuse the KV cache of earlier prompts (default: yes)"),
-    "tensor_parallel_size": (int, "how many cards, or CPU processes, share the decoder"),
-    "quantization": (str, "gptq or awq; detected from the checkpoint"),
-    "enforce_eager": (bool, "use no CUDA graphs, and on a CPU no step replay"),
-    "limit_mm_per_prompt": (mapping, "as in image=4,video=1"),
-    "mm_processor_kwargs": (mapping, "default media settings, as JSON"),
-}
-MEDIA_FLAGS: Flags = {
-    "min_pixels": (pixels, "the least area of a picture or frame"),
-    "max_pixels": (pixels, "the greatest area of a picture or frame, as in 256*28*28"),
-    "total_pixels": (pixels, "the pixel budget of a whole video"),
-    "fps": (float, "video frames to take each second"),
-    "nframes": (int, "video frames to take in all"),
-    "backend": (str, "the video reader: pyav or decord"),
-    "do_image_splitting": (bool, "cut pictures into tiles (SmolVLM)"),
-}
-SAMPLING_FLAGS: Flags = {
-    "max_tokens": (int, "the longest answer (default: what fits)"),
-    "temperature": (float, "0, the default, is greedy"),
-    "top_p": (float, "sample from the likeliest tokens that hold this much probability"),
-    "top_k": (int, "sample from this many tokens"),
-    "min_p": (float, "drop tokens less likely than this share of the likeliest"),
-    "repetition_penalty": (float, "above 1 discourages repeats"),
-    "seed": (int, "makes sampling repeatable"),
-}
+def flags_of(defaults: Any) -> Flags:
+    """The flags of a dataclass of settings. Their help gives the values of `defaults` as the defaults."""
+    flags = {}
+    for name, entry in declared(defaults).items():
+        if entry.flag:
+            value = getattr(defaults, name)
+            shown = {True: "yes", False: "no"}[value] if isinstance(value, bool) else value
+            has_default = isinstance(value, int | float | str)
+            flags[name] = entry._replace(help=f"{entry.help} (default: {shown})") if has_default else entry
+    return flags
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None:
     group = parser.add_argument_group(title)
-    for name, (read, text) in flags.items():
-        flag = "--" + name.replace("_", "-")
-        if read is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+    for name, (kind, text, *_) in flags.items():
+        if kind.read is bool:
+            group.add_argument(spelling(name), action=argparse.BooleanOptionalAction, help=text)
         else:
-            group.add_argument(flag, type=read, help=text, metavar="X")
+            several: dict[str, Any] = {"nargs": "+", "action": _Extend} if kind.is_list else {}
+            group.add_argument(spelling(name), type=_reader(kind), metavar="X", help=text, **several)
+
+
+def add_axes(parser: argparse.ArgumentParser, flags: Flags, **options: Any) -> None:
+    """Flags that collect a list of values for a sweep. `options` go to `add_argument`."""
+    group = parser.add_argument_group("axes")
+    for name, (kind, text, *_) in flags.items():
+        if kind.read is bool:
+            group.add_argument(spelling(name), action="append_const", const=True, help=text)
+            group.add_argument(spelling(f"no_{name}"), dest=name, action="append_const", const=False)
+        else:
+            read = _reader(kind, split=not kind.has_commas)
+            group.add_argument(spelling(name), type=read, action=_Extend, help=text, **options)
 
 
 def given(args: argparse.Namespace, *tables: Flags) -> dict[str, Any]:
     values = {name: getattr(args, name) for flags in tables for name in flags}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_of(word: str) -> Any:
+    """The word, or what it stands for if a magic has attached a value to it."""
+    return getattr(word, "value", word)
+
+
+def indices(text: str) -> list[int]:
+    """Numbers and ranges, as in 3,20-23."""
+    chosen: list[int] = []
+    for part in text.split(","):
+        span = re.fullmatch(r"\s*(\d{1,4})\s*[-–]\s*(\d{1,4})\s*", part)
+        if span and int(span[1]) > int(span[2]):
+            raise argparse.ArgumentTypeError(f"{part} runs backwards: write {span[2]}-{span[1]}")
+        chosen += range(int(span[1]), int(span[2]) + 1) if span else [int(part)]
+    return chosen
+
+
+def _reader(kind: Kind, split: bool = False) -> Callable[[str], Any]:
+    def read(word: str) -> Any:
+        found = value_of(word)
+        if not isinstance(found, str):
+            return found  # a variable's object goes to the library as it is, and is checked there
+        if not split:
+            return kind.read(found)
+        # 200,704 is more likely one number than a budget of 200 pixels and one of 704.
+        if kind.read is pixels and re.fullmatch(r"\d{1,3}(,\d{3})+", found):
+            raise argparse.ArgumentTypeError(f"commas separate values: write {found.replace(',', '')}")
+        return [kind.read(part.strip()) for part in found.removesuffix(",").split(",")]
+
+    read.__name__ = kind.read.__name__  # argparse names the type in its message
+    return read
+
+
+class _Extend(argparse.Action):
+    """Like argparse's extend, but each word may itself stand for several values."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
+        collected = list(getattr(namespace, self.dest) or [])
+        for value in values if self.nargs else [values]:
+            is_several = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+            collected += list(value) if is_several else [value]
+        setattr(namespace, self.dest, collected)

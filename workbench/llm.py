@@ -6,13 +6,11 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from inspect import signature
+from inspect import Signature, signature
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
-
-from workbench.checks import check_names
-from workbench.engine.config import EngineConfig
+from workbench.checks import check_dict, check_names, declared
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.media import MediaOptions
@@ -33,6 +31,11 @@ Captures = Any  # one `wb.capture(...)`, or a list of them
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+def _with_keywords_of(settings: type, function: Any) -> Signature:
+    *named, rest = signature(function).parameters.values()
+    return Signature([*named, *signature(settings).parameters.values(), rest.replace(name="unknown")])
+
+
 class LLM:
     """A vision-language model on its own engine. One instance may be used from several threads.
 
@@ -40,52 +43,12 @@ class LLM:
     docs/engine.md.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
-        *,
-        dtype: str | torch.dtype = "auto",
-        device: str | torch.device = "auto",
-        revision: str | None = None,
-        seed: int | None = None,
-        max_model_len: int | None = None,
-        max_num_seqs: int = EngineConfig.max_num_seqs,
-        max_num_batched_tokens: int = EngineConfig.max_num_batched_tokens,
-        enable_prefix_caching: bool = True,
-        gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization,
-        kv_cache_memory_bytes: int | None = None,
-        enforce_eager: bool = False,
-        limit_mm_per_prompt: Mapping[str, int] | None = None,
-        mm_processor_kwargs: Mapping[str, Any] | None = None,
-        tensor_parallel_size: int = 1,
-        quantization: str | None = None,
-        kernels: str = "auto",
-        trust_remote_code: bool = False,  # for scripts written for vLLM: no model here needs remote code
-        **unknown: Any,
-    ) -> None:
-        check_names("LLM argument", unknown, signature(LLM).parameters.keys() - {"unknown"})
-        config = EngineConfig(
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            enable_prefix_caching=enable_prefix_caching,
-            gpu_memory_utilization=gpu_memory_utilization,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            enforce_eager=enforce_eager,
-            tensor_parallel_size=tensor_parallel_size,
-            quantization=quantization,
-        )
-        self._runtime = Runtime(
-            model,
-            config,
-            dtype=dtype,
-            device=device,
-            revision=revision,
-            seed=seed,
-            kernels=kernels,
-            limit_mm_per_prompt=limit_mm_per_prompt,
-            mm_processor_kwargs=mm_processor_kwargs,
-        )
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+        check_names("LLM argument", settings, ("model", *declared(EngineConfig)))
+        self._runtime = Runtime(model, EngineConfig(**settings))
+
+    # help(), Jupyter and inspect.signature then show each setting with its type and default.
+    __init__.__signature__ = _with_keywords_of(EngineConfig, __init__)  # type: ignore[attr-defined]
 
     def generate(
         self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, capture: Captures = ()
@@ -113,8 +76,8 @@ class LLM:
     ) -> list[Result]:
         """Answer one conversation, or a list of them as one batch."""
         check_names("chat argument", unknown, signature(self.chat).parameters.keys() - {"unknown"})
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            raise InputError(f"chat_template_kwargs={chat_template_kwargs!r}: give a dict.")
+        if chat_template_kwargs is not None:
+            check_dict("chat_template_kwargs", chat_template_kwargs, "a dict")
         variables = {
             **(chat_template_kwargs or {}),
             "add_generation_prompt": add_generation_prompt and not continue_final_message,

@@ -3,15 +3,52 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from workbench.checks import check_bool, check_int, check_names, check_number
+from workbench import checks
+from workbench.checks import SWITCH, Kind, PanelBox, number, setting, whole
 from workbench.errors import InputError
 
 MAX_SAMPLES = 1024
 # Far beyond any use, and far from where float32 logits would overflow.
 _MAX_FACTOR = 10**6
+
+
+def _listed(name: str, values: Any) -> list[Any]:
+    if not isinstance(values, Iterable):
+        raise InputError(f"{name}={values!r}: give a list.")
+    return list(values)
+
+
+def _check_strings(name: str, value: Any) -> list[str]:
+    texts = [value] if isinstance(value, str) else _listed(name, value)
+    if not all(isinstance(text, str) and text for text in texts):
+        raise InputError(f"{name}={texts!r}: give one non-empty string, or a list of them.")
+    return texts
+
+
+def _check_token_ids(name: str, value: Any) -> list[int]:
+    return [checks.check_int(name, token, 0) for token in _listed(name, value)]
+
+
+def _check_biases(name: str, value: Any) -> dict[int, float]:
+    return {
+        checks.check_int(f"{name} token", token, 0): checks.check_number(name, bias, -100, 100)
+        for token, bias in checks.check_dict(name, value, "a dict from token id to bias").items()
+    }
+
+
+def biases(text: str) -> dict[int, Any]:
+    return {int(token): bias for token, bias in checks.mapping(text).items()}
+
+
+_STRINGS = Kind(str, _check_strings, is_list=True, has_commas=True)
+_TOKEN_IDS = Kind(int, _check_token_ids, is_list=True)
+_BIASES = Kind(biases, _check_biases, has_commas=True)
+# These say where an answer ends or how it is reported, and not how its tokens are chosen.
+_output_setting = partial(setting, replaces_sampling=False)
 
 
 @dataclass(kw_only=True)
@@ -22,66 +59,54 @@ class SamplingParams:
     the context. `logprobs=k` reports the chosen token and the k likeliest, from the raw distribution.
     """
 
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    seed: int | None = None
-    max_tokens: int | None = None
-    min_tokens: int = 0
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    skip_special_tokens: bool = True
+    n: int = setting(1, whole(1, MAX_SAMPLES), "how many answers to sample", flag=False)
+    temperature: float = setting(
+        1.0, number(0, _MAX_FACTOR), "0 is greedy", box=PanelBox("Temperature", "a number, such as 0.7", "0")
+    )
+    top_p: float = setting(
+        1.0,
+        number(0, 1, above=True),
+        "sample from the likeliest tokens that hold this much probability",
+        box=PanelBox("Top p", "a number, such as 0.9", "1"),
+    )
+    top_k: int = setting(0, whole(-1), "sample from this many tokens; 0 keeps all")
+    min_p: float = setting(0.0, number(0, 1), "drop tokens less likely than this share of the likeliest")
+    repetition_penalty: float = setting(
+        1.0, number(1 / _MAX_FACTOR, _MAX_FACTOR), "above 1 discourages repeats"
+    )
+    presence_penalty: float = setting(0.0, number(-2, 2), "lowers the logit of a token that was written")
+    frequency_penalty: float = setting(0.0, number(-2, 2), "lowers it once for each time it was written")
+    seed: int | None = setting(
+        None, whole(-(2**63)), "makes sampling repeatable", box=PanelBox("Seed", "a whole number", "random")
+    )
+    max_tokens: int | None = _output_setting(
+        None,
+        whole(1),
+        "the longest answer (default: what fits)",
+        box=PanelBox("Max tokens", "a whole number", "what fits", "256"),
+    )
+    min_tokens: int = _output_setting(0, whole(0), "the shortest answer")
+    stop: str | Sequence[str] | None = _output_setting(None, _STRINGS, "texts that end the answer")
+    stop_token_ids: Sequence[int] | None = _output_setting(None, _TOKEN_IDS, "tokens that end the answer")
+    ignore_eos: bool = _output_setting(False, SWITCH, "write on past the end token")
+    logit_bias: Mapping[int, float] | None = setting(None, _BIASES, "added to tokens' logits, as in 42=-100")
+    logprobs: int | None = _output_setting(
+        None, whole(0), "alternatives to report for each token", flag=False
+    )
+    prompt_logprobs: int | None = setting(None, whole(0), "the same for the prompt's tokens", flag=False)
+    skip_special_tokens: bool = _output_setting(True, SWITCH, "leave special tokens out of the text")
 
     def __new__(cls, **settings: Any) -> SamplingParams:
-        check_names("sampling setting", settings, SAMPLING_NAMES)
+        checks.check_names("sampling setting", settings, SAMPLING_NAMES)
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        self.n = check_int("n", self.n, 1, MAX_SAMPLES)
-        self.temperature = check_number("temperature", self.temperature, 0, _MAX_FACTOR)
-        self.top_p = check_number("top_p", self.top_p, 0, 1, above=True)
-        self.top_k = check_int("top_k", self.top_k, -1)
-        self.min_p = check_number("min_p", self.min_p, 0, 1)
-        self.repetition_penalty = check_number(
-            "repetition_penalty", self.repetition_penalty, 1 / _MAX_FACTOR, _MAX_FACTOR
-        )
-        self.presence_penalty = check_number("presence_penalty", self.presence_penalty, -2, 2)
-        self.frequency_penalty = check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_bool("ignore_eos", self.ignore_eos)
-        check_bool("skip_special_tokens", self.skip_special_tokens)
-        for name, low in ("seed", -(2**63)), ("max_tokens", 1), ("logprobs", 0), ("prompt_logprobs", 0):
-            if getattr(self, name) is not None:
-                setattr(self, name, check_int(name, getattr(self, name), low))
-        self.min_tokens = check_int("min_tokens", self.min_tokens, 0)
+        checks.check_settings(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}: lower it.")
-
-        self.stop = [self.stop] if isinstance(self.stop, str) else _listed("stop", self.stop)
-        if not all(isinstance(text, str) and text for text in self.stop):
-            raise InputError(f"stop={self.stop!r}: give one non-empty string, or a list of them.")
-        listed = _listed("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [check_int("stop_token_ids", token, 0) for token in listed]
-        if not isinstance(self.logit_bias, Mapping | None):
-            raise InputError(f"logit_bias={self.logit_bias!r}: give a dict from token id to bias.")
-        self.logit_bias = {
-            check_int("logit_bias token", token, 0): check_number("logit_bias", bias, -100, 100)
-            for token, bias in (self.logit_bias or {}).items()
-        }
+        self.stop = self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
+        self.logit_bias = self.logit_bias or {}
 
 
-SAMPLING_NAMES = tuple(field.name for field in fields(SamplingParams))
-
-
-def _listed(name: str, values: Iterable[Any] | None) -> list[Any]:
-    if not isinstance(values, Iterable | None):
-        raise InputError(f"{name}={values!r}: give a list.")
-    return [] if values is None else list(values)
+SAMPLING_NAMES = tuple(checks.declared(SamplingParams))

@@ -6,24 +6,22 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
-from workbench.flags import MEDIA_FLAGS, MODEL_FLAGS, SAMPLING_FLAGS, Flags, add_flags, given, pixels
+from workbench.flags import Flags, add_axes, add_flags, flags_of, given
+from workbench.media import MediaOptions
+from workbench.params import SamplingParams
 
 if TYPE_CHECKING:
     from workbench.llm import LLM
 
-__all__ = [
-    "MEDIA_FLAGS",
-    "MODEL_FLAGS",
-    "SAMPLING_FLAGS",
-    "Flags",
-    "add_flags",
-    "add_model_flags",
-    "check_output",
-    "given",
-    "load_llm",
-    "pixels",
-]
+__all__ = ["add_axes", "add_flags", "flags_of", "given"]
+
+MEDIA_FLAGS = flags_of(MediaOptions())
+SAMPLING_FLAGS = flags_of(SamplingParams(temperature=0))
+ENGINE_FLAGS = flags_of(EngineConfig())
+# For every command but serve, since --seed is the sampling seed in ask and sweep.
+MODEL_FLAGS = {name: entry for name, entry in ENGINE_FLAGS.items() if name != "seed"}
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,10 +31,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, "engine", MODEL_FLAGS)
 
 
-def load_llm(args: argparse.Namespace, *more: Flags) -> LLM:
+def load_llm(args: argparse.Namespace, flags: Flags = MODEL_FLAGS) -> LLM:
     from workbench.llm import LLM
 
-    return LLM(*([] if args.model is None else [args.model]), **given(args, MODEL_FLAGS, *more))
+    return LLM(*([] if args.model is None else [args.model]), **given(args, flags))
 
 
 def check_output(path: Path, suffixes: tuple[str, ...]) -> Path:

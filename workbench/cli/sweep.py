@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -35,14 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--executor", choices=("local", "ray"), help="ray runs an engine per worker")
     parser.add_argument("--workers", type=int, help="how many, with --executor ray")
     flags.add_model_flags(parser)
-    axes = parser.add_argument_group("axes")
-    for name, (read, text) in _AXES.items():
-        flag = "--" + name.replace("_", "-")
-        if read is bool:
-            axes.add_argument(flag, dest=name, action="append_const", const=True, help=text)
-            axes.add_argument(f"--no-{flag[2:]}", dest=name, action="append_const", const=False)
-        else:
-            axes.add_argument(flag, type=_several(read), action="extend", metavar="X[,X...]", help=text)
+    flags.add_axes(parser, _AXES, metavar="X[,X...]")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -88,17 +79,6 @@ def _run(args: argparse.Namespace) -> Sweep:
     options = {"dataset": args.dataset, "out": args.out, "executor": args.executor, "workers": args.workers}
     with flags.load_llm(args) as llm:
         return llm.sweep(media, prompt, **{k: v for k, v in options.items() if v is not None}, **settings)
-
-
-def _several(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def values(text: str) -> list[Any]:
-        # 200,704 is more likely one number than a budget of 200 pixels and one of 704.
-        if read is flags.pixels and re.fullmatch(r"\d{1,3}(,\d{3})+", text):
-            raise argparse.ArgumentTypeError(f"commas separate values: write {text.replace(',', '')}")
-        return [read(part.strip()) for part in text.split(",")]
-
-    values.__name__ = read.__name__  # argparse names the type in its message
-    return values
 
 
 def _as_text(sweep: Sweep) -> str:

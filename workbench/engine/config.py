@@ -1,4 +1,4 @@
-"""The engine's settings, and the memory that they come to."""
+"""How much memory the engine's settings come to."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from workbench.checks import check_bool, check_int, check_names, check_number
 from workbench.engine.scheduling.blocks import SPARE_PAGES
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
-from workbench.models.loading.quantization import METHODS
 from workbench.models.spec import DecoderSpec
 from workbench_kernels import PAGE_SIZE
 
@@ -21,40 +20,6 @@ _FIRST_TOKENS, _FIRST_BYTES = 16384, 512 * 2**20
 _ENCODER_CACHE_TOKENS = 32768
 # Of the memory left after the weights. The rest is for activations and the encoder cache.
 KV_SHARE = 0.6
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineConfig:
-    max_model_len: int | None = None
-    max_num_seqs: int = 64
-    max_num_batched_tokens: int = 2048
-    enable_prefix_caching: bool = True
-    gpu_memory_utilization: float = 0.9
-    kv_cache_memory_bytes: int | None = None
-    enforce_eager: bool = False
-    tensor_parallel_size: int = 1
-    quantization: str | None = None
-
-    def __post_init__(self) -> None:
-        check_int("max_num_seqs", self.max_num_seqs, 1)
-        check_int("max_num_batched_tokens", self.max_num_batched_tokens, 1)
-        check_bool("enable_prefix_caching", self.enable_prefix_caching)
-        check_bool("enforce_eager", self.enforce_eager)
-        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        check_int("tensor_parallel_size", self.tensor_parallel_size, 1)
-        if self.quantization is not None:
-            check_names("quantization", [str(self.quantization)], METHODS)
-        if self.max_model_len is not None:
-            check_int("max_model_len", self.max_model_len, 2)
-        if self.kv_cache_memory_bytes is not None:
-            check_int("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
-
-    def context(self, spec: DecoderSpec) -> int:
-        if self.max_model_len is not None and self.max_model_len > spec.context:
-            raise InputError(
-                f"max_model_len={self.max_model_len} exceeds the model's {spec.context} positions: lower it."
-            )
-        return self.max_model_len or spec.context
 
 
 @dataclass(frozen=True)

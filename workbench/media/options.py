@@ -1,20 +1,25 @@
 """What a caller asks for, and what a checkpoint allows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from workbench.checks import check_bool, check_int, check_names, check_number
-from workbench.errors import InputError, unknown_name
+from workbench import checks
+from workbench.checks import SWITCH, Kind, PanelBox, check_int, check_number, choice, number, setting, whole
+from workbench.errors import InputError
 
 _AREAS = ("min_pixels", "max_pixels", "total_pixels")
 _SIDES = ("resized_height", "resized_width")
-_COUNTS = ("nframes", "min_frames", "max_frames")
 _RANGES = (("min_pixels", "max_pixels"), ("min_frames", "max_frames"))
-_CHOICES = {"backend": ("pyav", "decord"), "detail": ("low",)}
 # Two ways to say the same thing: a caller who uses one cancels the defaults of the other.
 _RIVALS = ((("nframes",), ("fps", "min_frames", "max_frames")), (_SIDES, (*_AREAS, "detail")))
 _LARGEST = 10**15
+_COUNT, _SECONDS = whole(1, _LARGEST), number(0, _LARGEST)
+
+
+def _area(low: int) -> Kind:
+    # Areas are often computed, as in 0.9 * 128000 * 28 * 28.
+    return Kind(checks.pixels, lambda name, value: int(check_number(name, value, low, _LARGEST)))
 
 
 @dataclass(frozen=True)
@@ -35,24 +40,33 @@ class Budget:
 class MediaOptions:
     """How to size and sample one picture or video. None leaves the default. See docs/media.md."""
 
-    min_pixels: int | None = None
-    max_pixels: int | None = None
-    total_pixels: int | None = None
-    resized_height: int | None = None
-    resized_width: int | None = None
-    fps: float | None = None
-    nframes: int | None = None
-    min_frames: int | None = None
-    max_frames: int | None = None
-    video_start: float | None = None
-    video_end: float | None = None
-    backend: str | None = None
-    do_image_splitting: bool | None = None
-    detail: str | None = None
+    min_pixels: int | None = setting(None, _area(0), "the least area of a picture or frame")
+    max_pixels: int | None = setting(
+        None,
+        _area(1),
+        "the greatest area of a picture or frame, as in 256*28*28",
+        box=PanelBox("Pixel budget", "an area, such as 256*28*28 or 640x480", "default"),
+    )
+    total_pixels: int | None = setting(None, _area(1), "the pixel budget of a whole video")
+    resized_height: int | None = setting(None, _COUNT, "the height to resize to, in place of an area")
+    resized_width: int | None = setting(None, _COUNT, "the width to resize to")
+    fps: float | None = setting(
+        None,
+        number(1e-6, _LARGEST),
+        "video frames to take each second",
+        box=PanelBox("Video fps", "a number, such as 2", "default"),
+    )
+    nframes: int | None = setting(None, _COUNT, "video frames to take in all")
+    min_frames: int | None = setting(None, _COUNT, "the fewest frames that fps may give")
+    max_frames: int | None = setting(None, _COUNT, "the most frames that fps may give")
+    video_start: float | None = setting(None, _SECONDS, "where to start in a video, in seconds")
+    video_end: float | None = setting(None, _SECONDS, "where to end in a video, in seconds")
+    backend: str | None = setting(None, choice("pyav", "decord"), "the video reader: pyav or decord")
+    do_image_splitting: bool | None = setting(None, SWITCH, "cut pictures into tiles (SmolVLM)")
+    detail: str | None = setting(None, choice("low"), "low limits the area to 512x512")
 
     def __post_init__(self) -> None:
-        for name, value in self.given().items():
-            object.__setattr__(self, name, _checked(name, value))
+        checks.check_settings(self)
         given = self.given()
         if self.fps is not None and self.nframes is not None:
             raise InputError(f"fps={self.fps} and nframes={self.nframes} both set the frame count: give one.")
@@ -70,7 +84,7 @@ class MediaOptions:
             return cls()
         if not isinstance(settings, Mapping):
             raise InputError(f"Media settings must be a dict, not a {type(settings).__name__}.")
-        check_names("media setting", settings, (field.name for field in fields(cls)))
+        checks.check_names("media setting", settings, MEDIA_NAMES)
         return cls(**settings)
 
     def given(self) -> dict[str, Any]:
@@ -90,16 +104,4 @@ class MediaOptions:
         return MediaOptions(**merged)
 
 
-def _checked(name: str, value: Any) -> Any:
-    if name in _AREAS:
-        # Areas are often computed, as in 0.9 * 128000 * 28 * 28.
-        return int(check_number(name, value, 0 if name == "min_pixels" else 1, _LARGEST))
-    if name in _SIDES + _COUNTS:
-        return check_int(name, value, 1, _LARGEST)
-    if name in _CHOICES:
-        if value not in _CHOICES[name]:
-            raise unknown_name(name, value, _CHOICES[name])
-        return value
-    if name == "do_image_splitting":
-        return check_bool(name, value)
-    return check_number(name, value, 1e-6 if name == "fps" else 0, _LARGEST)
+MEDIA_NAMES = tuple(checks.declared(MediaOptions))

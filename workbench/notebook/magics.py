@@ -16,7 +16,7 @@ from IPython.display import display
 
 import workbench as wb
 from workbench.errors import EngineError, InputError
-from workbench.flags import MODEL_FLAGS, given
+from workbench.flags import given, spelling
 from workbench.notebook import options
 from workbench.notebook.variables import Namespace, fill_in, read_prompts
 
@@ -78,7 +78,7 @@ class WorkbenchMagics(Magics):
     def wb_load(self, args: argparse.Namespace) -> LLM:
         if args.model is None:
             raise InputError("Name a model: a hub name, a folder, or shapes for the bundled toy.")
-        settings = given(args, MODEL_FLAGS)
+        settings = given(args, options.ENGINE_FLAGS)
         asked, llm = repr((args.model, settings)), self.variables.get(args.into)
         # Running the cell again must not put a second copy on the card.
         if not isinstance(llm, wb.LLM) or self._loaded.get(llm) != asked or llm._runtime.engine.closed:
@@ -112,7 +112,7 @@ class WorkbenchMagics(Magics):
         lists = {"media": _flat(args.media), "prompt": prompts, **given(args, options.SETTINGS)}
         for name in given(args, options.SETTINGS):
             if not lists[name]:
-                raise InputError(f"--{name.replace('_', '-')} is an empty list: give at least one value.")
+                raise InputError(f"{spelling(name)} is an empty list: give at least one value.")
         axes = {name: values[0] if _is_single(values) else values for name, values in lists.items() if values}
         return llm.sweep(**axes, **given(args, options.SWEEP_OPTIONS))
 

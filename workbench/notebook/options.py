@@ -4,22 +4,29 @@ from __future__ import annotations
 
 import argparse
 import keyword
-import re
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from workbench.checks import TEXT, Kind, Setting
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError, unknown_name
-from workbench.flags import MEDIA_FLAGS, MODEL_FLAGS, SAMPLING_FLAGS, Flags, add_flags, pixels
-from workbench.notebook.variables import Namespace, split_line, value_of
+from workbench.flags import add_axes, add_flags, flags_of, indices, value_of
+from workbench.media import MediaOptions
+from workbench.notebook.variables import Namespace, split_line
+from workbench.params import SamplingParams
 
-SETTINGS: Flags = {"system": (str, "the system prompt"), **MEDIA_FLAGS, **SAMPLING_FLAGS}
-SWEEP_OPTIONS: Flags = {
-    "dataset": (str, "a folder, a CSV file or JSON Lines, in place of MEDIA"),
-    "expected": (str, "the right answer, or a $variable that holds the right box"),
-    "score": (str, "a built-in score's name, or a $variable that holds a function"),
-    "out": (str, "the folder to save the run in, or to resume from"),
+ENGINE_FLAGS = flags_of(EngineConfig())
+SETTINGS = {
+    "system": Setting(TEXT, "the system prompt"),
+    **flags_of(MediaOptions()),
+    **flags_of(SamplingParams(temperature=0)),
 }
-PANEL_OPTIONS: Flags = {"port": (int, "default: a free one"), "height": (int, "in pixels")}
+SWEEP_OPTIONS = {
+    "dataset": Setting(TEXT, "a folder, a CSV file or JSON Lines, in place of MEDIA"),
+    "expected": Setting(TEXT, "the right answer, or a $variable that holds the right box"),
+    "score": Setting(TEXT, "a built-in score's name, or a $variable that holds a function"),
+    "out": Setting(TEXT, "the folder to save the run in, or to resume from"),
+}
+PANEL_OPTIONS = {"port": Setting(Kind(int), "default: a free one"), "height": Setting(Kind(int), "in pixels")}
 
 
 class Parser(argparse.ArgumentParser):
@@ -42,19 +49,6 @@ class Parser(argparse.ArgumentParser):
                 raise unknown_name("option", word, valid)
         return self.parse_intermixed_args(words)
 
-    def add_settings(self, title: str, flags: Flags) -> None:
-        add_flags(self, title, {name: (_one(read), text) for name, (read, text) in flags.items()})
-
-    def add_axes(self, flags: Flags) -> None:
-        group = self.add_argument_group("axes")
-        for name, (read, text) in flags.items():
-            flag = "--" + name.replace("_", "-")
-            if read is bool:
-                group.add_argument(flag, dest=name, action="append_const", const=True, help=text)
-                group.add_argument(f"--no-{flag[2:]}", dest=name, action="append_const", const=False)
-            else:
-                group.add_argument(flag, type=_several(read), nargs="+", action=_Join, metavar="X", help=text)
-
     def add_model(self) -> None:
         self.add_argument(
             "--llm", type=value_of, metavar="$NAME", help="the model (default: the last loaded)"
@@ -66,62 +60,16 @@ class Parser(argparse.ArgumentParser):
         )
 
 
-class _Join(argparse.Action):
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: Any = None) -> None:
-        earlier = getattr(namespace, self.dest) or []
-        setattr(namespace, self.dest, earlier + [value for listed in values for value in listed])
-
-
-def _one(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """A variable's object goes to the library as it is, and is checked there."""
-
-    def value(word: str) -> Any:
-        found = value_of(word)
-        return read(found) if isinstance(found, str) else found
-
-    value.__name__ = read.__name__  # argparse names the type in its message
-    return read if read is bool else value
-
-
-def _several(read: Callable[[str], Any]) -> Callable[[str], list[Any]]:
-    def values(word: str) -> list[Any]:
-        found = value_of(word)
-        if not isinstance(found, str):
-            return list(found) if isinstance(found, list | tuple | range) or _is_array(found) else [found]
-        # 200,704 is more likely one number than a budget of 200 pixels and one of 704.
-        if read is pixels and re.fullmatch(r"\d{1,3}(,\d{3})+", found):
-            raise argparse.ArgumentTypeError(f"commas separate values: write {found.replace(',', '')}")
-        return [found] if read is str else [read(part) for part in found.removesuffix(",").split(",")]
-
-    values.__name__ = read.__name__
-    return values
-
-
-def _is_array(value: Any) -> bool:
-    return getattr(value, "ndim", 0) > 0
-
-
 def _name(word: str) -> str:
     if not word.isidentifier() or keyword.iskeyword(word):
         raise argparse.ArgumentTypeError(f"{word} cannot name a variable")
     return word
 
 
-def indices(text: str) -> list[int]:
-    """Numbers and ranges, as in 3,20-23."""
-    chosen: list[int] = []
-    for part in text.split(","):
-        span = re.fullmatch(r"(\d{1,4})-(\d{1,4})", part)
-        if span and int(span[1]) > int(span[2]):
-            raise argparse.ArgumentTypeError(f"{part} runs backwards: write {span[2]}-{span[1]}")
-        chosen += range(int(span[1]), int(span[2]) + 1) if span else [int(part)]
-    return chosen
-
-
 LOAD = Parser("%wb_load", "MODEL [options]", "Load a model into the variable llm, for the other magics.")
 LOAD.add_argument("model", nargs="?", type=value_of, metavar="MODEL", help="a hub name, a folder, or shapes")
 LOAD.add_into("the model, in place of llm", "llm")
-LOAD.add_settings("engine", MODEL_FLAGS)
+add_flags(LOAD, "engine", ENGINE_FLAGS)
 
 ASK = Parser(
     "%%wb_ask",
@@ -132,7 +80,7 @@ ASK = Parser(
 ASK.add_argument("media", nargs="*", type=value_of, metavar="MEDIA", help="paths, URLs or $variables")
 ASK.add_model()
 ASK.add_into("the Result")
-ASK.add_settings("settings", SETTINGS)
+add_flags(ASK, "settings", SETTINGS)
 
 SWEEP = Parser(
     "%%wb_sweep",
@@ -143,8 +91,8 @@ SWEEP = Parser(
 SWEEP.add_argument("media", nargs="*", type=value_of, metavar="MEDIA", help="paths, URLs or $variables")
 SWEEP.add_model()
 SWEEP.add_into("the Sweep")
-SWEEP.add_settings("scoring and saving", SWEEP_OPTIONS)
-SWEEP.add_axes(SETTINGS)
+add_flags(SWEEP, "scoring and saving", SWEEP_OPTIONS)
+add_axes(SWEEP, SETTINGS, nargs="+", metavar="X")
 
 ATTENTION = Parser(
     "%wb_attention", "[WORD] [options]", "Show where the model looked to write part of the last answer."
@@ -154,16 +102,16 @@ ATTENTION.add_argument(
     "--result", type=value_of, metavar="$NAME", help="default: that of the last %%%%wb_ask"
 )
 ATTENTION.add_into("the map")
-ATTENTION_OPTIONS: Flags = {
-    "token": (int, "an index, in place of WORD"),
-    "layers": (indices, "as in 3,20-23 (default: all)"),
-    "heads": (indices, "likewise"),
-    "method": (str, "contrast, raw, relative or heads"),
-    "of": (str, "answer or prompt: where WORD is"),
+ATTENTION_OPTIONS = {
+    "token": Setting(Kind(int), "an index, in place of WORD"),
+    "layers": Setting(Kind(indices), "as in 3,20-23 (default: all)"),
+    "heads": Setting(Kind(indices), "likewise"),
+    "method": Setting(TEXT, "contrast, raw, relative or heads"),
+    "of": Setting(TEXT, "answer or prompt: where WORD is"),
 }
-ATTENTION.add_settings("map", ATTENTION_OPTIONS)
+add_flags(ATTENTION, "map", ATTENTION_OPTIONS)
 
 PANEL = Parser("%wb_panel", "[options]", "Show the Gradio panel under the cell. Its close() stops it.")
 PANEL.add_model()
 PANEL.add_into("the panel")
-PANEL.add_settings("panel", PANEL_OPTIONS)
+add_flags(PANEL, "panel", PANEL_OPTIONS)

@@ -36,10 +36,6 @@ class Word(str):
         return word
 
 
-def value_of(word: str) -> Any:
-    return word.value if isinstance(word, Word) else word
-
-
 def split_line(line: str, namespace: Namespace) -> list[str]:
     """A word that is one variable stands for the object itself. Single quotes keep `$` as text."""
     words: list[str] = []

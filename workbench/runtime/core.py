@@ -6,14 +6,14 @@ import gc
 import os
 import random
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from workbench.checks import check_int, check_names
-from workbench.engine.config import Capacity, EngineConfig, free_memory, room_beside
+from workbench.engine.config import Capacity, free_memory, room_beside
 from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
 from workbench.engine.memory import LoadPlan, check_fit
@@ -22,6 +22,7 @@ from workbench.engine.parallel.runner import LeadRunner
 from workbench.engine.parallel.workers import Workers, WorkerSetup
 from workbench.engine.replay import DecodeReplay, why_no_replay
 from workbench.engine.runner import Runner
+from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
@@ -31,7 +32,6 @@ from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.params import SamplingParams
 from workbench.runtime.prompting import PromptBuilder
-from workbench_kernels import KERNEL_SETS
 
 _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
 
@@ -39,29 +39,14 @@ _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
 class Runtime:
     """One loaded model. Results keep it alive, so that they can replay what they need."""
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        config: EngineConfig,
-        *,
-        dtype: str | torch.dtype,
-        device: str | torch.device,
-        revision: str | None,
-        seed: int | None,
-        kernels: str,
-        limit_mm_per_prompt: Mapping[str, int] | None,
-        mm_processor_kwargs: Mapping[str, Any] | None,
-    ) -> None:
-        self.config = config
-        self.device = _choose_device(device)
-        wanted_dtype = parse_dtype(dtype)
-        check_names("kernel set", [kernels], KERNEL_SETS)
-        limits = _read_limits(limit_mm_per_prompt)
-        defaults = MediaOptions.parse(mm_processor_kwargs)
-        # The source of seeds for requests that bring none.
-        self.seeds = random.Random(None if seed is None else check_int("seed", seed))
+    def __init__(self, model: str | os.PathLike[str], config: EngineConfig, **changes: Any) -> None:
+        self.config = config = replace(config, **changes)
+        self.device = _choose_device(config.device)
+        wanted_dtype = parse_dtype(config.dtype)
+        defaults = MediaOptions.parse(config.mm_processor_kwargs)
+        self.seeds = random.Random(config.seed)  # for requests that bring none
 
-        self.family = family = family_of(Checkpoint.find(model, revision))
+        self.family = family = family_of(Checkpoint.find(model, config.revision))
         self.tokenizer = family.tokenizer
         spec = family.spec
         config.context(spec)
@@ -75,9 +60,10 @@ class Runtime:
         devices = _devices_for(len(self.shards), self.device)
         wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
         _make_room(LoadPlan(family, config, self.scheme, wanted_dtype, self.device))
-        self.workers = self._start_workers(devices, wanted_dtype, kernels)
+        self.workers = self._start_workers(devices, wanted_dtype)
         try:
-            runner = self._load(wanted_dtype, kernels)
+            runner = self._load(wanted_dtype)
+            limits = dict(config.limit_mm_per_prompt or {})
             self.prompts = PromptBuilder(family, self.capacity.context, defaults, limits)
             self.engine = Engine(runner, self.tokenizer, config, self.capacity)
         except BaseException:
@@ -87,24 +73,22 @@ class Runtime:
         _LOADED.add(self)
         self._stop_engine = weakref.finalize(self, _stop, self.engine, self.workers)
 
-    def _start_workers(
-        self, devices: Sequence[torch.device], dtype: torch.dtype | None, kernels: str
-    ) -> Workers | None:
+    def _start_workers(self, devices: Sequence[torch.device], dtype: torch.dtype | None) -> Workers | None:
         if len(devices) == 1:
             return None
         checkpoint, share = self.family.checkpoint, self.config.gpu_memory_utilization
         checkpoint.fetch_weights()  # once, for all ranks
         threads = max(1, torch.get_num_threads() // len(devices))
-        places = zip(self.shards[1:], devices[1:])
+        places, kernels = zip(self.shards[1:], devices[1:]), self.config.kernels
         return Workers(
             [WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
         )
 
-    def _load(self, dtype: torch.dtype | None, kernels: str) -> Runner:
+    def _load(self, dtype: torch.dtype | None) -> Runner:
         config, device = self.config, self.device
         model, self.precision = load_model(self.family, dtype, device, self.shards[0])
         compute = self.precision.compute
-        self.ops = load_ops(model, compute, device, kernels)
+        self.ops = load_ops(model, compute, device, config.kernels)
         others = self.workers.connect(device) if self.workers else []
         self.weight_bytes = model.nbytes + sum(other.weight_bytes for other in others)
 
@@ -220,10 +204,3 @@ def _choose_device(wanted: str | torch.device | None) -> torch.device:
             f"device={wanted!r}, but torch sees {torch.cuda.device_count()} CUDA cards: use 'cpu'."
         )
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
-
-
-def _read_limits(limits: Mapping[str, int] | None) -> dict[str, int]:
-    if not isinstance(limits, Mapping | None):
-        raise InputError(f"limit_mm_per_prompt={limits!r}: give a dict, as in {{'image': 4}}.")
-    check_names("limit_mm_per_prompt key", limits or {}, ("image", "video"))
-    return {kind: check_int(f"limit_mm_per_prompt[{kind!r}]", n, 0) for kind, n in (limits or {}).items()}

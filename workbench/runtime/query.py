@@ -6,12 +6,13 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from workbench import media
 from workbench.checks import check_names
 from workbench.media import MediaOptions
+from workbench.media.options import MEDIA_NAMES
 from workbench.media.sources.files import MediaFile
 from workbench.models.template import Turn
 from workbench.params import SAMPLING_NAMES, SamplingParams
@@ -20,8 +21,6 @@ from workbench.taps import Tap
 
 if TYPE_CHECKING:
     from workbench.models.family import Family
-
-MEDIA_NAMES = tuple(option.name for option in fields(MediaOptions))
 
 # A larger picture is kept as its file's bytes and decoded again when it is drawn on. Decoded, a thousand
 # phone photos would take 45 GiB.

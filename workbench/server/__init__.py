@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
-from workbench.checks import check_names
+from workbench.checks import check_names, declared
 from workbench.errors import InputError
 from workbench.server.background import Server, bind, require_extra
 from workbench.server.settings import Settings
@@ -26,6 +25,6 @@ def serve(llm: LLM, *, host: str = "127.0.0.1", port: int = 0, **settings: Any) 
     if not isinstance(llm, LLM):
         raise InputError(f"serve takes a loaded model, not a {type(llm).__name__}: wb.serve(wb.LLM(name)).")
     require_extra()
-    check_names("server setting", settings, (field.name for field in fields(Settings)))
+    check_names("server setting", settings, declared(Settings))
     checked = Settings(**settings)
     return Server(llm._runtime, bind(host, port), checked)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from dataclasses import replace
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic_core import from_json
 
+from workbench.checks import declared
 from workbench.errors import InputError, unknown_name
 from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.server.refusals import Refusal
@@ -50,11 +51,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 _UNSUPPORTED_STREAM_OPTIONS = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
 
-# These say where an answer ends or how it is reported, and so leave the checkpoint's sampling in force.
-_NOT_SAMPLING = frozenset(
-    ("max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "logprobs", "skip_special_tokens")
-)
-
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 _TopCount = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 
@@ -67,7 +63,15 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
-class Body(_Strict):
+_SAMPLING_FIELDS: dict[str, Any] = {
+    name: (hint | None, None)
+    for name, hint in get_type_hints(SamplingParams).items()
+    if name not in _UNSUPPORTED
+}
+_Sampling: Any = create_model("Sampling", __base__=_Strict, **_SAMPLING_FIELDS)
+
+
+class Body(_Sampling):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -75,23 +79,13 @@ class Body(_Strict):
     safety_identifier: str | None = None
     return_token_ids: bool = False
 
+    # Every sampling setting is inherited. These have another form or a tighter limit over HTTP.
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    temperature: float | None = None
-    top_p: float | None = None
     top_k: _Int64 | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
     seed: _Int64 | None = None
     logit_bias: dict[str, float] | None = None
-    max_tokens: int | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    min_tokens: int | None = None
-    stop: str | list[str] | None = None
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -129,8 +123,9 @@ class Body(_Strict):
             "logit_bias": self._bias(),
         }
         given = {name: value for name, value in fields.items() if value is not None}
+        replaces = any(declared(SamplingParams)[name].replaces_sampling for name in given)
         try:
-            return replace(checkpoint, **given) if given.keys() <= _NOT_SAMPLING else SamplingParams(**given)
+            return SamplingParams(**given) if replaces else replace(checkpoint, **given)
         except InputError as error:
             name = next((name for name in given if str(error).startswith(name)), None)
             raise Refusal(400, str(error), name, "invalid_value") from None

@@ -2,49 +2,33 @@
 
 from __future__ import annotations
 
-import math
-import re
+from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from workbench.checks import declared
 from workbench.errors import InputError
+from workbench.flags import indices
+from workbench.media import MediaOptions
+from workbench.params import SamplingParams
 
 
-@dataclass(frozen=True)
-class Field:
-    name: str  # as the Python API spells it
-    label: str
+class Field(NamedTuple):
+    """A setting's name as the Python API spells it, its reader, and its PanelBox."""
+
+    name: str
     read: Callable[[str], Any]
+    label: str
     wanted: str
     when_empty: str
     initial: str = ""
 
 
-def _area(text: str) -> int:
-    return math.prod(int(factor) for factor in re.split("[*x×]", text))
-
-
-def _layers(text: str) -> list[int]:
-    chosen: list[int] = []
-    for part in text.split(","):
-        span = re.fullmatch(r"\s*(\d{1,3})\s*[-–]\s*(\d{1,3})\s*", part)
-        if span and int(span[1]) > int(span[2]):
-            raise ValueError(part)
-        chosen += range(int(span[1]), int(span[2]) + 1) if span else [int(part)]
-    return chosen
-
-
+_DECLARED = declared(MediaOptions) | declared(SamplingParams)
 # Text boxes rather than number boxes, which turn a typing slip into an empty value without a word.
-FIELDS = (
-    Field("max_pixels", "Pixel budget", _area, "an area, such as 256*28*28 or 640x480", "default"),
-    Field("temperature", "Temperature", float, "a number, such as 0.7", "0"),
-    Field("top_p", "Top p", float, "a number, such as 0.9", "1"),
-    Field("seed", "Seed", int, "a whole number", "random"),
-    Field("max_tokens", "Max tokens", int, "a whole number", "what fits", "256"),
-    Field("fps", "Video fps", float, "a number, such as 2", "default"),
-)
-LAYERS = Field("layers", "Layers", _layers, "numbers or ranges, such as 3, 20-23", "all")
+FIELDS = [Field(name, entry.kind.read, *entry.box) for name, entry in _DECLARED.items() if entry.box]
+FIELDS.sort(key=lambda field: field.name == "fps")  # last, because pictures do not need it
+LAYERS = Field("layers", indices, "Layers", "numbers or ranges, such as 3, 20-23", "all")
 
 
 def read_field(field: Field, text: str | None) -> Any:
@@ -53,7 +37,7 @@ def read_field(field: Field, text: str | None) -> Any:
         return None
     try:
         return field.read(text)
-    except ValueError:
+    except (ValueError, ArgumentTypeError):
         raise InputError(f"{field.label} is {text!r}: give {field.wanted}, or leave it empty.") from None
 
 

@@ -11,7 +11,6 @@ from markupsafe import Markup
 from PIL import Image
 from torch import Tensor
 
-from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.inspect.attention.decoder import Attention, attention
@@ -111,7 +110,7 @@ class Result:
         spans = self._run.prompt.spans
         if not spans:
             raise InputError("The prompt has no picture to draw on.")
-        visual = spans[check_int("media", media, -len(spans), len(spans) - 1)].visual
+        visual = spans[select_media(self._run.prompt, media)].visual
         regions = regions_of(self._run, media)
         boxes = [region for region in regions if isinstance(region, Box)]
         points = [region for region in regions if isinstance(region, Point)]

@@ -115,10 +115,9 @@ class TokenSelector:
         if not isinstance(chosen, slice):
             chosen = [check_int("tokens", n, -end, count - 1) + end * (n < 0) for n in as_list(chosen)]
         elif end != count:
-            ends = (
-                max(0, n + end) if isinstance(n, int) and n < 0 else n for n in (chosen.start, chosen.stop)
-            )
-            chosen = slice(*ends, chosen.step)
+            ends = (chosen.start, chosen.stop)
+            start, stop = (max(0, n + end) if isinstance(n, int) and n < 0 else n for n in ends)
+            chosen = slice(start, stop, chosen.step)
         return first + np.array(select("tokens", chosen, count))
 
     def _word_tokens(self, context: TokenContext, word: str) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Plots of one number a layer. They use no pyplot, so they leave a notebook's own figures alone."""
+"""Line plots for inspection. They use no pyplot, so they leave a notebook's own figures alone."""
 
 from __future__ import annotations
 
@@ -74,6 +74,23 @@ def draw_scan(places: Sequence[int], values: Sequence[float], baseline: float, t
     return _picture(axes)
 
 
+def draw_deletion(fractions: np.ndarray, ours: np.ndarray, random: np.ndarray) -> Image.Image:
+    """A deletion curve, [steps], against its `random` controls, [controls, steps]."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import PercentFormatter
+
+    figure = Figure(figsize=(5.2, 3.2), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.fill_between(fractions, random.min(0), random.max(0), color="#505a6e", alpha=0.15, linewidth=0)
+    axes.plot(fractions, ours, "o-", color=_RED, label="The map's highest cells", zorder=3)
+    axes.plot(fractions, random.mean(0), "s--", color="#505a6e", label="Random regions: mean and range")
+    axes.set(xlabel="Part of the picture erased", ylabel="Probability of the answer", ylim=(-0.04, 1.04))
+    axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=9)
+    return _rendered(figure)
+
+
 def _axes() -> Any:
     from matplotlib.figure import Figure
 
@@ -85,6 +102,9 @@ def _axes() -> Any:
 
 def _picture(axes: Any) -> Image.Image:
     axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
-    file = io.BytesIO()
-    axes.figure.savefig(file, format="png")
+    return _rendered(axes.figure)
+
+
+def _rendered(figure: Any) -> Image.Image:
+    figure.savefig(file := io.BytesIO(), format="png")
     return Image.open(file).convert("RGB")

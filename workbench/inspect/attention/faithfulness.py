@@ -17,7 +17,7 @@ from workbench.inspect.erasing import erased
 from workbench.inspect.selection import as_list
 from workbench.runtime.run import Run
 from workbench.viz import html
-from workbench.viz.deletion import draw_deletion
+from workbench.viz.series import draw_deletion
 
 FRACTIONS = (0.05, 0.1, 0.2, 0.4)
 

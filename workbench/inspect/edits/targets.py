@@ -85,12 +85,8 @@ class EditTarget(TokenSelector):
 
     def __str__(self) -> str:
         box = self.box and "({})".format(", ".join(f"{round(side, 1):g}" for side in self.box))
-        given = {
-            "where": box or (self.name and repr(self.name)),
-            "tokens": self.indices,
-            "of": self.of and repr(self.of),
-        }
-        given |= {"media": self.media or None, "frames": self.frames}
+        given = {"where": box or (self.name and repr(self.name)), "tokens": self.indices}
+        given |= {"of": self.of and repr(self.of), "media": self.media or None, "frames": self.frames}
         return ", ".join(f"{name}={value}" for name, value in given.items() if value is not None)
 
 

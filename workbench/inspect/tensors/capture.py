@@ -43,7 +43,7 @@ _USUAL_ANSWER = 256
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class CaptureTap(Capture):
-    """The tap that a declaration comes to for one prompt."""
+    """A CaptureSpec resolved for one prompt."""
 
     name: str
     order: tuple[int, ...]  # of the layers
@@ -171,12 +171,6 @@ def captured(run: Run) -> dict[str, Tensor]:
             )
         tensors |= load_file(file)
     return tensors
-
-
-def without_captured(run: Run) -> Run:
-    """The run without its tensors, for a caller that has stored them."""
-    taps = tuple(tap for tap in run.taps if not isinstance(tap, CaptureTap))
-    return replace(run, taps=taps).answered([replace(done, recordings={}) for done in run.completions])
 
 
 def check_captures_fit(runs: Sequence[Run]) -> None:

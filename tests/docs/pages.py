@@ -35,7 +35,7 @@ class Example:
 
     @property
     def shown(self):
-        return self.match["output"] or ""
+        return self.match["output"]
 
 
 def run_examples(page, folder):
@@ -91,9 +91,9 @@ def store(page):
                     image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(picture, optimize=True)
     text = page.read_text(encoding="utf-8")
     for example in reversed(examples):
-        if example.printed is not None:
-            output = f"\n```output\n{example.printed}```\n" if example.printed else ""
-            text = text[: example.match.end("code")] + "```\n" + output + text[example.match.end() :]
+        if example.printed is not None and example.shown is not None:
+            start, end = example.match.span("output")
+            text = text[:start] + example.printed + text[end:]
     page.write_text(text, encoding="utf-8")
 
 

@@ -3,10 +3,10 @@
 - Each ```python block is run. The blocks of a page share one namespace, which starts empty, and one empty
   working directory. Use `LLM("shapes")` and `workbench.samples`.
 - A block that cannot run here has `<!-- not run: THE REASON -->` on the line above it. It is only compiled.
-- What a block prints must equal the ```output block that follows it. Print no timings, and round numbers
-  so that every CPU gives the same text.
+- If an ```output block follows a block, it must equal what that block prints. Print no timings there, and
+  round numbers so that every CPU gives the same text.
 - To show a picture, save it in the example as "NAME.png", and link to it as images/NAME.png.
-- `python -m tests.docs.pages docs/PAGE.md` writes the outputs and the pictures. Look at them afterwards.
+- `python -m tests.docs.pages docs/PAGE.md` fills in the output blocks and stores the pictures. Look at them.
 """
 
 import pytest
@@ -22,7 +22,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relativ
 @each_page
 def test_examples_give_the_outputs_and_pictures_shown(page, tmp_path):
     for example in run_examples(page, tmp_path):
-        if example.printed is not None:
+        if example.shown is not None:
             assert example.printed == example.shown
     made = {file.name for file in tmp_path.iterdir()}
     assert {picture.name for picture in pictures(page)} <= made | SCREENSHOTS

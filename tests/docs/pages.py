@@ -88,7 +88,9 @@ def store(page):
             if (made := Path(folder, picture.name)).exists():
                 with Image.open(made) as image:
                     # A palette makes the file several times smaller.
-                    image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(picture, optimize=True)
+                    image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(
+                        picture, optimize=True
+                    )
     text = page.read_text(encoding="utf-8")
     for example in reversed(examples):
         if example.printed is not None and example.shown is not None:

@@ -150,3 +150,8 @@ def test_a_list_flag_takes_words_and_variables_and_keeps_commas():
 def test_the_declared_choices_cover_what_the_loader_offers():
     assert [EngineConfig(kernels=name).kernels for name in KERNEL_SETS] == list(KERNEL_SETS)
     assert [EngineConfig(quantization=name).quantization for name in METHODS] == list(METHODS)
+
+
+def test_the_declarations_import_no_heavy_library():
+    script = "import sys, workbench.cli.serve; assert not {'torch', 'numpy', 'PIL'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)

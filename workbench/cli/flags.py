@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.flags import Flags, add_axes, add_flags, flags_of, given
-from workbench.media import MediaOptions
-from workbench.params import SamplingParams
+from workbench.params import MediaOptions, SamplingParams
 
 if TYPE_CHECKING:
     from workbench.llm import LLM

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from workbench import checks
 from workbench.checks import SWITCH, TEXT, Kind, choice, number, setting, whole
 from workbench.errors import InputError
-from workbench.media import MediaOptions
+from workbench.params import MediaOptions
 
 if TYPE_CHECKING:
     import torch

@@ -10,9 +10,8 @@ from workbench.checks import TEXT, Kind, Setting
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError, unknown_name
 from workbench.flags import add_axes, add_flags, flags_of, indices, value_of
-from workbench.media import MediaOptions
 from workbench.notebook.variables import Namespace, split_line
-from workbench.params import SamplingParams
+from workbench.params import MediaOptions, SamplingParams
 
 ENGINE_FLAGS = flags_of(EngineConfig())
 SETTINGS = {

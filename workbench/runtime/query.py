@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 from workbench import media
 from workbench.checks import check_names
 from workbench.media import MediaOptions
-from workbench.media.options import MEDIA_NAMES
 from workbench.media.sources.files import MediaFile
 from workbench.models.template import Turn
-from workbench.params import SAMPLING_NAMES, SamplingParams
+from workbench.params import MEDIA_NAMES, SAMPLING_NAMES, SamplingParams
 from workbench.prompt import Kind, Prompt, Visual
 from workbench.taps import Tap
 

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from workbench.checks import declared
 from workbench.errors import InputError
 from workbench.flags import indices
-from workbench.media import MediaOptions
-from workbench.params import SamplingParams
+from workbench.params import MediaOptions, SamplingParams
 
 
 class Field(NamedTuple):

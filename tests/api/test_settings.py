@@ -67,7 +67,7 @@ def check_request_setting(cls, name):
     settings, part = {name: value, **NEEDS.get(name, {})}, "options" if cls is MediaOptions else "params"
     assert getattr(getattr(from_question(None, "a").with_settings(settings), part), name) == value
     if name != "n":  # a cell holds one answer
-        [task] = plan_sweep(None, "a", None, None, {key: [one] for key, one in settings.items()}).tasks
+        _, [task] = plan_sweep(None, "a", None, None, {key: [one] for key, one in settings.items()})
         assert getattr(getattr(task.query(()), part), name) == value
     if declared(cls)[name].flag:
         axis = value if isinstance(value, list) else [value]

@@ -15,6 +15,8 @@ from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import to_device, upload
 from workbench_kernels import Ops, Segments, select_ops
 
+Angles = tuple[Tensor, Tensor]  # the rotary cosines and sines
+
 
 @dataclass(frozen=True)
 class VisionPass:
@@ -66,7 +68,7 @@ def segments_of(lengths: Sequence[int], device: torch.device) -> Segments:
 
 
 def attend_within(
-    qkv: Tensor, angles: tuple[Tensor, Tensor] | None, segments: Segments, layer: int, state: VisionPass
+    qkv: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
 ) -> Tensor:
     """qkv: [patches, 3, heads, head_dim]. Returns [patches, heads * head_dim]."""
     q, k, v = qkv.unbind(1)

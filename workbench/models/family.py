@@ -14,7 +14,7 @@ import torch
 from PIL.Image import Image
 
 from workbench.grounding import Box, Point
-from workbench.media import MediaOptions
+from workbench.media import Fitted, MediaOptions
 from workbench.models.decoder import DecoderLayer, LayerKind
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import Stored, list_weights
@@ -24,7 +24,7 @@ from workbench.models.spec import DecoderSpec
 from workbench.models.template import Turn, encode_chat
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
-from workbench.prompt import Kind, Visual
+from workbench.prompt import Kind, View, Visual
 
 _outline = lru_cache(DecoderLayer)
 
@@ -63,6 +63,8 @@ class Family(ABC):
     grounding_prompt: ClassVar[str | None] = None
     # The media settings that have an effect, for each kind.
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]]
+    # Regex substitutions, applied in order, that turn a stored tensor's name into its name in our model.
+    tensor_renames: ClassVar[Mapping[str, str]]
 
     spec: DecoderSpec
     tower_spec: TowerSpec
@@ -109,9 +111,25 @@ class Family(ABC):
     def template_reads(self, variable: str) -> bool:
         return variable in re.findall(r"\w+", self.checkpoint.chat_template)
 
+    def rename(self, stored: str) -> str:
+        """A stored tensor's name in our model, which has `visual.*`, `model.*` and `lm_head.*`."""
+        for pattern, replacement in self.tensor_renames.items():
+            stored = re.sub(pattern, replacement, stored)
+        return stored
+
     def stored_tensors(self) -> dict[str, Stored]:
         """The checkpoint's tensors, not yet read, under our model's names."""
         return {self.rename(tensor.name): tensor for tensor in list_weights(self.checkpoint)}
+
+    def visual_of(self, kind: Kind, fitted: Fitted, original: Image | None = None) -> Visual:
+        """A picture or video whose tokens form one grid over each frame."""
+        spec, (frames, height, width, _) = self.tower_spec, fitted.pixels.shape
+        cell = spec.patch * spec.merge
+        view = View(-(-frames // spec.frames), height // cell, width // cell, (0, 0, *fitted.extent))
+        times = None if fitted.timestamps is None else tuple(map(float, fitted.timestamps))
+        return Visual(
+            kind, fitted.pixels, (view,), fitted.source_size, fitted.settings, original, times, fitted.fps
+        )
 
     def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
         """What an answer, with its special tokens, marks in the original pixels of `visual`."""
@@ -120,10 +138,6 @@ class Family(ABC):
     @abstractmethod
     def build_tower(self) -> VisionTower:
         """On the meta device."""
-
-    @abstractmethod
-    def rename(self, stored: str) -> str:
-        """A stored tensor's name in our model, which has `visual.*`, `model.*` and `lm_head.*`."""
 
     @abstractmethod
     def fit_image(self, image: Image, options: MediaOptions) -> Visual: ...

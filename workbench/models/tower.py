@@ -1,26 +1,29 @@
-"""What the engine asks of a vision tower."""
+"""The base class of vision towers, and the transformer block that all of them are made of."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from workbench.layers.activation import Activation
+from workbench.layers.activation import activation
 from workbench.layers.linear import Linear
+from workbench.layers.norm import LayerNorm, RMSNorm
 from workbench.layers.shard_range import ShardRange
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
-from workbench.layers.vision import VisionPass
+from workbench.layers.vision import Angles, VisionPass, attend_within, normalise
 from workbench.prompt import Visual
-from workbench_kernels import Ops
+from workbench_kernels import Ops, Segments
 
 # Pictures, frames and tiles do not attend to one another. So small pictures share a pass of up to this size,
 # and a long video is cut into such passes. A larger picture has a pass to itself.
 _PATCHES_PER_PASS = 4096
+
+Norm = Callable[[int], LayerNorm | RMSNorm]  # makes a norm of the given width
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,9 @@ class TowerSpec:
     depth: int
     width: int
     mlp_width: int
+    out_width: int  # of a token, as the decoder takes it
+    # Of the MLPs. Towers that differ only in this have equal shapes, so their runs can be compared.
+    activation: str = field(compare=False)
     heads: int
     patch: int  # pixels a side
     merge: int  # patches a side of one token
@@ -58,15 +64,38 @@ class _Piece:
 
 
 class MLP(nn.Module):
-    def __init__(self, spec: TowerSpec, activation: Activation) -> None:
+    def __init__(self, spec: TowerSpec) -> None:
         super().__init__()
-        self.activation = activation
+        self.activation = activation(spec.activation)
         neurons = ShardRange.aligned(spec.mlp_width)
         self.fc1 = Linear(spec.width, neurons, bias=True)
         self.fc2 = Linear(neurons, spec.width, bias=True)
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         return self.fc2(self.activation(self.fc1(x, ops), ops), ops)
+
+
+class Block(nn.Module):
+    def __init__(
+        self, spec: TowerSpec, mlp: nn.Module, norm: Norm = LayerNorm, parts: Mapping[str, int] | None = None
+    ) -> None:
+        """`parts` names the query, key and value projections, where the checkpoint stores them apart."""
+        super().__init__()
+        self.heads = spec.heads
+        self.norm1 = norm(spec.width)
+        qkv = Linear(spec.width, parts or 3 * spec.width, bias=True)
+        self.attn = nn.ModuleDict({"qkv": qkv, "proj": Linear(spec.width, spec.width, bias=True)})
+        self.norm2 = norm(spec.width)
+        self.mlp = mlp
+
+    def forward(
+        self, x: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
+    ) -> Tensor:
+        ops = state.ops
+        qkv = self.attn["qkv"](self.norm1(x, ops), ops).unflatten(1, (3, self.heads, -1))
+        x = x + self.attn["proj"](attend_within(qkv, angles, segments, layer, state), ops)
+        del qkv  # so that it is not held during the MLP, where memory peaks
+        return state.tap("vision.block", layer, x + self.mlp(self.norm2(x, ops), ops))
 
 
 class VisionTower(nn.Module):
@@ -87,6 +116,12 @@ class VisionTower(nn.Module):
     def patch_cells(self, rows: int, cols: int) -> np.ndarray:
         """int64 [rows * cols, 2]: the row and column of each patch of a frame, in this tower's order."""
         return np.indices((rows, cols)).reshape(2, -1).T
+
+    def patchify(self, pixels: Tensor, dtype: torch.dtype) -> Tensor:
+        """uint8 [frames, height, width, 3] to normalised [patches, channel * y * x], row by row."""
+        spec, cols = self.spec, pixels.shape[2] // self.spec.patch
+        x = normalise(pixels, spec.mean, spec.std, dtype).view(-1, spec.patch, cols, spec.patch, 3)
+        return x.permute(0, 2, 4, 1, 3).reshape(-1, 3 * spec.patch**2)
 
     def token_map(self, visual: Visual, ops: Ops, dtype: torch.dtype) -> Tensor | None:
         """float32 [tokens, rows, cols]: how much each token draws on each patch. A token's sum is 1."""

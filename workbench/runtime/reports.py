@@ -107,9 +107,9 @@ def explain(runtime: Runtime) -> Explanation:
             "KV heads": [shard.kv_heads.size for shard in shards],
             "neurons": [shard.neurons.size for shard in shards],
         }
-        dealt = ", ".join(f"{'+'.join(map(str, sizes))} {name}" for name, sizes in shares.items())
+        division = ", ".join(f"{'+'.join(map(str, sizes))} {name}" for name, sizes in shares.items())
         lines.append(
-            f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {dealt}"
+            f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {division}"
         )
     reason, graphs = runtime.why_no_graphs, None
     if reason is None and not runtime.engine.closed:

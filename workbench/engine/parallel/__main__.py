@@ -12,7 +12,7 @@ from typing import NoReturn
 _WATCH_SECONDS = 0.25
 
 
-def _leave(folder: str) -> NoReturn:
+def _clean_up_and_exit(folder: str) -> NoReturn:
     """The ranks end together, so any may clear up. An orderly exit could wait for ever on a collective."""
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
@@ -22,7 +22,7 @@ def _watch_parent(parent: int, folder: str) -> None:
     # The pipe alone would not tell: this process may be busy, or a fork of the parent may hold the other end.
     while os.getppid() == parent:
         time.sleep(_WATCH_SECONDS)
-    _leave(folder)
+    _clean_up_and_exit(folder)
 
 
 def _serve(pipe: Connection) -> None:
@@ -32,7 +32,7 @@ def _serve(pipe: Connection) -> None:
     from workbench.engine.config import room_beside
     from workbench.engine.parallel.group import Group
     from workbench.engine.parallel.runner import WorkerRunner
-    from workbench.engine.parallel.workers import Rendezvous, WorkerMemory, WorkerSetup
+    from workbench.engine.parallel.workers import WorkerMemory, WorkerSetup
     from workbench.models.loading.loader import load_model, load_ops
     from workbench.models.registry import family_of
 
@@ -47,8 +47,8 @@ def _serve(pipe: Connection) -> None:
     room = room_beside(model.nbytes, device, setup.memory_share)
     pipe.send(WorkerMemory(model.nbytes, room, [str(warning.message) for warning in caught]))
 
-    rendezvous: Rendezvous = pipe.recv()
-    group = Group(rendezvous.store_path, setup.shard.rank, rendezvous.ranks, device)
+    store_path, ranks = pipe.recv()
+    group = Group(store_path, setup.shard.rank, ranks, device)
     runner = WorkerRunner(model, ops, precision.compute, device, encoder_cache_bytes=0)
     with torch.no_grad():
         while True:
@@ -63,7 +63,7 @@ def _main(descriptor: str, parent: str, folder: str) -> None:
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {error}")
     finally:
-        _leave(folder)
+        _clean_up_and_exit(folder)
 
 
 if __name__ == "__main__":

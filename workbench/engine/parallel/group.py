@@ -19,9 +19,9 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.layers.shard_range import ShardRange
 
-_MEETING = timedelta(seconds=60)
+_CONNECT_TIMEOUT = timedelta(seconds=60)
 # Rank 0 waits only for arithmetic. A worker may be waiting for a user's hook that has stopped in a debugger.
-_LEAD_PATIENCE, _WORKER_PATIENCE = timedelta(minutes=10), timedelta(days=7)
+_LEAD_TIMEOUT, _WORKER_TIMEOUT = timedelta(minutes=10), timedelta(days=7)
 _NCCL_DEFAULTS = {
     "NCCL_SOCKET_IFNAME": "lo",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # on a fault, abort the group and spare the process
@@ -43,21 +43,22 @@ class Group:
 
     def __init__(self, store_path: str, rank: int, size: int, device: torch.device) -> None:
         store = dist.FileStore(store_path)
-        store.set_timeout(_MEETING)
-        self._patience = _WORKER_PATIENCE if rank else _LEAD_PATIENCE
+        store.set_timeout(_CONNECT_TIMEOUT)
+        self._timeout = _WORKER_TIMEOUT if rank else _LEAD_TIMEOUT
         self._on_cards = device.type == "cuda"
         self._backend: Any
         if self._on_cards:
             # NCCL reads its settings, and connects, at the first collective.
             with _environment_defaults(_NCCL_DEFAULTS), torch.cuda.device(device):
                 nccl = dist.ProcessGroupNCCL.Options()
-                nccl._timeout = self._patience
+                nccl._timeout = self._timeout
                 self._backend = dist.ProcessGroupNCCL(store, rank, size, nccl)
                 self.sum(torch.zeros(1, device=device)).item()
         else:
             gloo: Any = dist.ProcessGroupGloo
             options = gloo._Options()
-            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _MEETING
+            options._devices = [gloo.create_device(hostname="127.0.0.1")]
+            options._timeout = _CONNECT_TIMEOUT
             self._backend = gloo(store, rank, size, options)
 
     def sum(self, x: Tensor) -> Tensor:
@@ -70,14 +71,14 @@ class Group:
         options.rootRank = options.rootTensor = 0
         return self._run(self._backend.broadcast, x, options)
 
-    def gather(self, x: Tensor, cut: ShardRange, give: bool = True) -> Tensor:
-        """The whole of axis 1, of which x is this rank's `cut`. Of ranks with one cut, only one may give.
+    def gather(self, x: Tensor, part: ShardRange, contributes: bool = True) -> Tensor:
+        """The whole of axis 1, of which x is this rank's `part`. Only one copy of a part may contribute.
 
         A sum over zeros is exact, and unlike all-gather it takes shares of any size.
         """
-        whole = x.new_zeros(len(x), cut.total, *x.shape[2:])
-        if give:
-            whole[:, cut.held] = x
+        whole = x.new_zeros(len(x), part.total, *x.shape[2:])
+        if contributes:
+            whole[:, part.held] = x
         return self.sum(whole)
 
     def fault(self) -> str | None:
@@ -91,7 +92,7 @@ class Group:
             self._backend.abort()
 
     def _run(self, collective: Any, x: Tensor, options: Any) -> Tensor:
-        options.timeout = self._patience
+        options.timeout = self._timeout
         try:
             collective([x], options).wait()
         except RuntimeError as error:

@@ -18,8 +18,8 @@ from workbench.layers.tapping import Tapper
 from workbench.models.shards import Shard
 from workbench.taps import Capture, Edit, Knockout, Tap
 
-# The sites whose second axis is dealt out, with the field of `Shard` that says how.
-_SHARED_OUT = {"q": "heads", "k": "kv_heads", "v": "kv_heads", "head_out": "heads", "mlp_act": "neurons"}
+# The sites whose second axis is divided among ranks, with the field of `Shard` that says how.
+_SHARDED = {"q": "heads", "k": "kv_heads", "v": "kv_heads", "head_out": "heads", "mlp_act": "neurons"}
 
 
 @dataclass(frozen=True)
@@ -73,18 +73,18 @@ class RankStep(Step):
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
         if (site, layer) not in self.plan.watched:
             return x
-        whole = self.whole.tap(site, layer, self._gather(site, x) if site in _SHARED_OUT else x)
+        whole = self.whole.tap(site, layer, self._gather(site, x) if site in _SHARDED else x)
         if (site, layer) not in self.plan.edited:
             return x
         whole = self.group.broadcast(whole.clone(memory_format=torch.contiguous_format))
-        return whole[:, self._cut(site).held].contiguous() if site in _SHARED_OUT else whole
+        return whole[:, self._range(site).held].contiguous() if site in _SHARDED else whole
 
-    def _cut(self, site: str) -> ShardRange:
-        return getattr(self.shard, _SHARED_OUT[site])
+    def _range(self, site: str) -> ShardRange:
+        return getattr(self.shard, _SHARDED[site])
 
     def _gather(self, site: str, x: Tensor) -> Tensor:
         return self.group.gather(
-            x, self._cut(site), _SHARED_OUT[site] != "kv_heads" or self.shard.first_with_kv
+            x, self._range(site), _SHARDED[site] != "kv_heads" or self.shard.first_with_kv
         )
 
 

@@ -1,4 +1,4 @@
-"""Rank 0's hold on its worker processes: start them, send them steps, notice a death, and end them."""
+"""Start the worker processes, send them steps, notice when one dies, and stop them."""
 
 from __future__ import annotations
 
@@ -46,14 +46,6 @@ class WorkerMemory:
     warnings: list[str]
 
 
-@dataclass(frozen=True)
-class Rendezvous:
-    """Sent once every rank has loaded, so that no rank waits in the store for one that never will."""
-
-    store_path: str
-    ranks: int
-
-
 class Workers:
     """Ranks 1 and up. A failure among them is final: it ends them all, and `check` raises from then on."""
 
@@ -84,10 +76,11 @@ class Workers:
         for message in sorted({message for report in reports for message in report.warnings}):
             warnings.warn(f"In a worker: {message}", RuntimeWarning, stacklevel=2)
         self._watcher.start()
-        rendezvous = Rendezvous(os.path.join(self._folder, "store"), len(self._pipes) + 1)
+        store_path, ranks = os.path.join(self._folder, "store"), len(self._pipes) + 1
         with self._guard():
-            self._send(rendezvous)
-            self._group = self._form_group(rendezvous, device)
+            # Sent only once every rank has loaded, so that none waits in the store for one that never will.
+            self._send((store_path, ranks))
+            self._group = self._form_group(store_path, ranks, device)
         return reports
 
     @contextmanager
@@ -119,16 +112,9 @@ class Workers:
     def _start(self, setup: WorkerSetup) -> None:
         ours, theirs = Pipe()
         self._pipes.append(ours)
+        arguments = str(theirs.fileno()), str(os.getpid()), self._folder
         # `-m` never imports the caller's script again, and in a session of its own a worker gets no Ctrl-C.
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            __package__,
-            str(theirs.fileno()),
-            str(os.getpid()),
-            self._folder,
-        ]
+        command = [sys.executable, "-P", "-m", __package__, *arguments]
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)
         with theirs:
             process = subprocess.Popen(
@@ -142,13 +128,13 @@ class Workers:
         with suppress(OSError):  # `connect` says what became of it
             ours.send(setup)
 
-    def _form_group(self, rendezvous: Rendezvous, device: torch.device) -> Group:
+    def _form_group(self, store_path: str, ranks: int, device: torch.device) -> Group:
         """On a thread of its own, since a group that is still forming cannot be told of a death."""
         made: Future[Group] = Future()
 
         def make() -> None:
             try:
-                made.set_result(Group(rendezvous.store_path, 0, rendezvous.ranks, device))
+                made.set_result(Group(store_path, 0, ranks, device))
             except Exception as error:
                 made.set_exception(LostContactError(str(error)))
 
@@ -178,10 +164,10 @@ class Workers:
             self.check()
 
     def _watch(self) -> None:
-        last_words = {pipe: _receive(pipe) for pipe in _readable(self._pipes)}
-        # Those that lose contact with a dead rank say so, while it says nothing.
-        pipe = min(last_words, key=lambda pipe: last_words[pipe] is not None)
-        self._fail(self._describe(pipe, last_words[pipe]))
+        errors = {pipe: _receive(pipe) for pipe in _readable(self._pipes)}
+        # Blame a rank that sent no error: it died, and the others only report losing contact with it.
+        pipe = min(errors, key=lambda pipe: errors[pipe] is not None)
+        self._fail(self._describe(pipe, errors[pipe]))
 
     def _fail(self, cause: str) -> None:
         with self._failing:
@@ -192,10 +178,10 @@ class Workers:
                 if self._group is not None:
                     self._group.abort()
 
-    def _describe(self, pipe: Connection, last_words: object) -> str:
+    def _describe(self, pipe: Connection, error: object) -> str:
         index = self._pipes.index(pipe)
-        if last_words is not None:
-            return f"rank {index + 1} failed ({last_words})"
+        if error is not None:
+            return f"rank {index + 1} failed ({error})"
         try:
             code = self.processes[index].wait(1)
         except subprocess.TimeoutExpired:

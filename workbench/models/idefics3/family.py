@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -11,7 +10,6 @@ import numpy as np
 from PIL.Image import Image, Resampling
 
 from workbench import media
-from workbench.layers.activation import activation
 from workbench.media.sources.files import MediaFile
 from workbench.models.family import Expansion, Family
 from workbench.models.idefics3 import tiles
@@ -33,9 +31,6 @@ _VISION_DEFAULTS = {
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }
-_TOWER_PREFIX = re.compile(
-    r"^model\.(vision_model\.(embeddings\.|encoder\.)?|connector\.modality_projection\.)"
-)
 
 
 class Idefics3(Family):
@@ -47,17 +42,26 @@ class Idefics3(Family):
             {"fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "backend"}
         ),
     }
+    tensor_renames: ClassVar[Mapping[str, str]] = {
+        r"^model\.(vision_model\.(embeddings\.|encoder\.)?|connector\.modality_projection\.)": "visual.",
+        r"\.layer_norm([12])\.": r".norm\1.",
+        r"^(visual\..*)\.self_attn\.": r"\1.attn.",
+        r"\.out_proj\.": ".proj.",
+        r"model\.text_model\.": "model.",
+    }
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         config, processor = checkpoint.config, checkpoint.image_config
         checkpoint.check_image_steps(Resampling.LANCZOS.value)
         self.spec = DecoderSpec.from_config(checkpoint.text_config)
-        self._vision = vision = _VISION_DEFAULTS | config["vision_config"]
+        vision = _VISION_DEFAULTS | config["vision_config"]
         self.tower_spec = TowerSpec(
             depth=vision["num_hidden_layers"],
             width=vision["hidden_size"],
             mlp_width=vision["intermediate_size"],
+            out_width=self.spec.width,
+            activation=vision["hidden_act"],
             heads=vision["num_attention_heads"],
             patch=vision["patch_size"],
             merge=config["scale_factor"],
@@ -65,17 +69,13 @@ class Idefics3(Family):
             mean=tuple(processor["image_mean"]),
             std=tuple(processor["image_std"]),
         )
-        self._tile = vision["image_size"]
+        self._tile, self._eps = vision["image_size"], vision["layer_norm_eps"]
         self._cells = self._tile // (self.tower_spec.patch * self.tower_spec.merge)
         self._edge = processor["size"]["longest_edge"]
         self._splits = processor.get("do_image_splitting", True)
 
     def build_tower(self) -> VisionTower:
-        act, eps = activation(self._vision["hidden_act"]), self._vision["layer_norm_eps"]
-        return Idefics3Tower(self.tower_spec, self._tile, self.spec.width, act, eps)
-
-    def rename(self, stored: str) -> str:
-        return _TOWER_PREFIX.sub("visual.", stored).replace("model.text_model.", "model.")
+        return Idefics3Tower(self.tower_spec, self._tile, self._eps)
 
     def encode_chat(self, turns: Sequence[Turn], **variables: Any) -> list[int]:
         def as_picture(part: Part) -> Part:
@@ -110,11 +110,7 @@ class Idefics3(Family):
             options = replace(options, max_frames=max(most, 2))
         budget = media.Budget(tile // self._cells, tile**2, tile**2)
         fitted = media.fit_video(source, options, budget, max_tokens=max_tokens, presized=presized)
-        view = View(len(fitted.pixels), self._cells, self._cells, (0, 0, *fitted.extent))
-        times = None if fitted.timestamps is None else tuple(map(float, fitted.timestamps))
-        return Visual(
-            "video", fitted.pixels, (view,), fitted.source_size, fitted.settings, None, times, fitted.fps
-        )
+        return self.visual_of("video", fitted)
 
     def expand(self, visual: Visual) -> Expansion:
         *tile_views, overview = visual.views

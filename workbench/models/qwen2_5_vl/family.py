@@ -18,12 +18,8 @@ from workbench.prompt import Visual
 class Qwen25VL(Qwen2VL):
     grounding_prompt = "Locate {}, output its bbox coordinates using JSON format."
     vision_defaults: ClassVar[Mapping[str, Any]] = {
-        "depth": 32,
+        **Qwen2VL.vision_defaults,
         "intermediate_size": 3420,
-        "num_heads": 16,
-        "patch_size": 14,
-        "spatial_merge_size": 2,
-        "temporal_patch_size": 2,
         "hidden_act": "silu",
         "window_size": 112,
         "fullatt_block_indexes": (7, 15, 23, 31),
@@ -38,7 +34,7 @@ class Qwen25VL(Qwen2VL):
         if vision["hidden_act"] != "silu":
             raise InputError(f"The tower's hidden_act is {vision['hidden_act']!r}; only 'silu' is supported.")
         window, full_layers = vision["window_size"], vision["fullatt_block_indexes"]
-        return Qwen25VLTower(self.tower_spec, self.spec.width, self.tower_theta, window, full_layers)
+        return Qwen25VLTower(self.tower_spec, self.tower_theta, window, full_layers)
 
     def step_times(self, visual: Visual) -> np.ndarray:
         steps = super().step_times(visual)

@@ -15,11 +15,9 @@ from workbench.layers.norm import RMSNorm
 from workbench.layers.shard_range import ShardRange
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass, in_float32, segments_of
-from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
+from workbench.models.qwen2_vl.vision import Qwen2VLTower
 from workbench.models.tower import TowerSpec
 from workbench_kernels import Ops
-
-_norm = partial(RMSNorm, eps=1e-6)
 
 
 class GatedMLP(nn.Module):
@@ -33,21 +31,18 @@ class GatedMLP(nn.Module):
         return self.down_proj(ops.silu_and_mul(self.gate_up_proj(x, ops)), ops)
 
 
-class Qwen25VLTower(NativeTower):
-    def __init__(
-        self, spec: TowerSpec, out_width: int, theta: float, window: int, full_layers: Collection[int]
-    ) -> None:
+class Qwen25VLTower(Qwen2VLTower):
+    def __init__(self, spec: TowerSpec, theta: float, window: int, full_layers: Collection[int]) -> None:
         """`window` is in pixels a side. The blocks in `full_layers` see the whole frame."""
-        super().__init__(spec, theta)
+        super().__init__(spec, theta, GatedMLP, partial(RMSNorm, eps=1e-6))
         self.window = window // (spec.patch * spec.merge) * spec.merge  # in patches, and whole tokens
         self.full_layers = frozenset(full_layers)
-        self.blocks = nn.ModuleList(Block(spec, GatedMLP(spec), _norm) for _ in range(spec.depth))
-        self.merger = Merger(spec, out_width, _norm(spec.width))
 
     def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
         x, steps = self.embed(clips, state)
         orders, sizes = zip(*map(self._by_window, steps))
-        angles, frames = self.arrange([cells[order] for cells, order in zip(steps, orders)], x.device)
+        reordered = [cells[order] for cells, order in zip(steps, orders)]
+        angles, frames = self.angles_and_segments(reordered, x.device)
         windows = segments_of([size for step in sizes for size in step], x.device)
         starts = np.cumsum([0, *frames.lengths])
         rows = np.concatenate([start + order for start, order in zip(starts, orders)])

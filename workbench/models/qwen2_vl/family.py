@@ -12,13 +12,12 @@ from PIL.Image import Image, Resampling
 from workbench import media
 from workbench.errors import InputError
 from workbench.grounding import Box, Point, parse_tagged
-from workbench.layers.activation import activation
 from workbench.models.family import Expansion, Family
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.vision import Qwen2VLTower
 from workbench.models.spec import DecoderSpec
 from workbench.models.tower import TowerSpec, VisionTower
-from workbench.prompt import Kind, View, Visual
+from workbench.prompt import Kind, Visual
 
 
 class Qwen2VL(Family):
@@ -36,6 +35,10 @@ class Qwen2VL(Family):
     grounding_prompt: ClassVar[str | None] = (
         "Please provide the bounding box coordinate of the region this sentence describes: {}"
     )
+    tensor_renames: ClassVar[Mapping[str, str]] = {
+        r"model\.visual\.": "visual.",
+        r"model\.language_model\.": "model.",
+    }
     # Where the config has no mrope_section. Without any, rows and columns would have no positions.
     default_sections: ClassVar[tuple[int, ...]] = (16, 24, 24)
     # Quantised releases leave these out.
@@ -68,6 +71,8 @@ class Qwen2VL(Family):
             depth=vision["depth"],
             width=width,
             mlp_width=mlp_width,
+            out_width=spec.width,
+            activation=vision["hidden_act"],
             heads=vision["num_heads"],
             patch=vision["patch_size"],
             merge=vision["spatial_merge_size"],
@@ -82,18 +87,14 @@ class Qwen2VL(Family):
         return self.vision["embed_dim"], int(self.vision["embed_dim"] * self.vision["mlp_ratio"])
 
     def build_tower(self) -> VisionTower:
-        act = activation(self.vision["hidden_act"])
-        return Qwen2VLTower(self.tower_spec, self.spec.width, act, self.tower_theta)
-
-    def rename(self, stored: str) -> str:
-        return stored.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+        return Qwen2VLTower(self.tower_spec, self.tower_theta)
 
     def fit_image(self, image: Image, options: media.MediaOptions) -> Visual:
         return self.visual_of("image", media.fit_image(image, options, self.budget), image)
 
     def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
         fitted = media.fit_video(source, options, self.budget, max_tokens=max_tokens, presized=presized)
-        return self.visual_of("video", fitted, None)
+        return self.visual_of("video", fitted)
 
     def expand(self, visual: Visual) -> Expansion:
         [view] = visual.views
@@ -108,15 +109,6 @@ class Qwen2VL(Family):
 
     def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
         return parse_tagged(answer, visual.thousandth, visual.source_size)
-
-    def visual_of(self, kind: Kind, fitted: media.Fitted, original: Image | None) -> Visual:
-        frames, height, width, _ = fitted.pixels.shape
-        steps, cell = -(-frames // self.tower_spec.frames), self.budget.factor
-        view = View(steps, height // cell, width // cell, (0, 0, *fitted.extent))
-        times = None if fitted.timestamps is None else tuple(map(float, fitted.timestamps))
-        return Visual(
-            kind, fitted.pixels, (view,), fitted.source_size, fitted.settings, original, times, fitted.fps
-        )
 
 
 def read_budget(config: Mapping[str, Any], factor: int) -> media.Budget:

@@ -9,71 +9,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.layers.activation import Activation
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm, RMSNorm
 from workbench.layers.rotary import patch_angles
 from workbench.layers.transfer import upload
-from workbench.layers.vision import VisionPass, attend_within, normalise, segments_of
-from workbench.models.tower import MLP, TowerSpec, VisionTower, joined
+from workbench.layers.vision import Angles, VisionPass, normalise, segments_of
+from workbench.models.tower import MLP, Block, Norm, TowerSpec, VisionTower, joined
 from workbench_kernels import Ops, Segments
-
-Angles = tuple[Tensor, Tensor]
-
-
-class PackedAttention(nn.Module):
-    def __init__(self, spec: TowerSpec) -> None:
-        super().__init__()
-        self.heads = spec.heads
-        self.qkv = Linear(spec.width, 3 * spec.width, bias=True)
-        self.proj = Linear(spec.width, spec.width, bias=True)
-
-    def forward(
-        self, x: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
-    ) -> Tensor:
-        qkv = self.qkv(x, state.ops).unflatten(1, (3, self.heads, -1))
-        return self.proj(attend_within(qkv, angles, segments, layer, state), state.ops)
-
-
-class Block(nn.Module):
-    def __init__(self, spec: TowerSpec, mlp: nn.Module, norm: Callable[[int], nn.Module]) -> None:
-        super().__init__()
-        self.norm1 = norm(spec.width)
-        self.attn = PackedAttention(spec)
-        self.norm2 = norm(spec.width)
-        self.mlp = mlp
-
-    def forward(
-        self, x: Tensor, angles: Angles | None, segments: Segments, layer: int, state: VisionPass
-    ) -> Tensor:
-        x = x + self.attn(self.norm1(x, state.ops), angles, segments, layer, state)
-        return state.tap("vision.block", layer, x + self.mlp(self.norm2(x, state.ops), state.ops))
 
 
 class Merger(nn.Module):
     """Joins each square of neighbouring patches into one token. `norm` spans a patch or a whole square."""
 
-    def __init__(self, spec: TowerSpec, out_width: int, norm: LayerNorm | RMSNorm) -> None:
+    def __init__(self, spec: TowerSpec, norm: LayerNorm | RMSNorm) -> None:
         super().__init__()
         self.joined = spec.width * spec.merge**2
         self.ln_q = norm
-        self.mlp = nn.ModuleDict(
-            {"0": Linear(self.joined, self.joined, bias=True), "2": Linear(self.joined, out_width, bias=True)}
-        )
+        hidden = Linear(self.joined, self.joined, bias=True)
+        self.mlp = nn.ModuleDict({"0": hidden, "2": Linear(self.joined, spec.out_width, bias=True)})
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         squares = self.ln_q(x.view(-1, len(self.ln_q.weight)), ops).view(-1, self.joined)
         return self.mlp["2"](F.gelu(self.mlp["0"](squares, ops)), ops)
 
 
-class NativeTower(VisionTower):
+class Qwen2VLTower(VisionTower):
     """Takes a picture at its own size, with rotary angles from each patch's row and column."""
 
-    def __init__(self, spec: TowerSpec, theta: float, patch_bias: bool = False) -> None:
+    patch_bias = False
+
+    def __init__(
+        self,
+        spec: TowerSpec,
+        theta: float,
+        mlp: Callable[[TowerSpec], nn.Module] = MLP,
+        norm: Norm = LayerNorm,
+    ) -> None:
         super().__init__(spec)
         self.theta = theta
         kernel = (3, spec.frames, spec.patch, spec.patch)
-        self.patch_embed = nn.ModuleDict({"proj": Linear(kernel, spec.width, bias=patch_bias)})
+        self.patch_embed = nn.ModuleDict({"proj": Linear(kernel, spec.width, bias=self.patch_bias)})
+        self.blocks = nn.ModuleList(Block(spec, mlp(spec), norm) for _ in range(spec.depth))
+        self.merger = Merger(spec, norm(spec.width))
+
+    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
+        x, steps = self.embed(clips, state)
+        angles, segments = self.angles_and_segments(steps, x.device)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, angles, segments, layer, state)
+        return self.merger(x, state.ops)
 
     def patch_cells(self, rows: int, cols: int) -> np.ndarray:
         """The patches of one token are adjacent."""
@@ -100,22 +84,10 @@ class NativeTower(VisionTower):
         patches = joined([self.patchify(clip, state.dtype) for clip in clips])
         return self.patch_embed["proj"](patches, state.ops), steps
 
-    def arrange(self, steps: Sequence[np.ndarray], device: torch.device) -> tuple[Angles, Segments]:
+    def angles_and_segments(
+        self, steps: Sequence[np.ndarray], device: torch.device
+    ) -> tuple[Angles, Segments]:
         """The angles of those cells, and one segment a step."""
         cells = upload(np.concatenate(steps), np.int64, device)
         angles = patch_angles(cells, self.spec.width // self.spec.heads, self.theta)
         return angles, segments_of([len(step) for step in steps], device)
-
-
-class Qwen2VLTower(NativeTower):
-    def __init__(self, spec: TowerSpec, out_width: int, activation: Activation, theta: float) -> None:
-        super().__init__(spec, theta)
-        self.blocks = nn.ModuleList(Block(spec, MLP(spec, activation), LayerNorm) for _ in range(spec.depth))
-        self.merger = Merger(spec, out_width, LayerNorm(spec.width))
-
-    def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
-        x, steps = self.embed(clips, state)
-        angles, segments = self.arrange(steps, x.device)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, angles, segments, layer, state)
-        return self.merger(x, state.ops)

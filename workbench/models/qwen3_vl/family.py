@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -11,7 +10,6 @@ import numpy as np
 
 from workbench import media
 from workbench.grounding import Box, Point, parse_json
-from workbench.layers.activation import activation
 from workbench.models.family import Expansion
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.family import Qwen2VL
@@ -20,19 +18,20 @@ from workbench.models.tower import VisionTower
 from workbench.prompt import Kind, Visual
 
 _START, _PAD, _END = "<|vision_start|>", "<|video_pad|>", "<|vision_end|>"
-# The tower is made of Qwen2-VL's modules, which this release names differently.
-_TOWER_NAMES = {
-    r"mlp\.linear_fc": "mlp.fc",
-    r"linear_fc1": "mlp.0",
-    r"linear_fc2": "mlp.2",
-    r"\.norm\.": ".ln_q.",
-}
 
 
 class Qwen3VL(Qwen2VL):
     # Each frame pair gets its own start and end, so the template's pair is part of the placeholder.
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": "<|image_pad|>", "video": _START + _PAD + _END}
     placeholder_marks: ClassVar[Mapping[Kind, str]] = {"video": _PAD}
+    # The tower is made of Qwen2-VL's modules, which this release names differently.
+    tensor_renames: ClassVar[Mapping[str, str]] = {
+        **Qwen2VL.tensor_renames,
+        r"mlp\.linear_fc": "mlp.fc",
+        r"linear_fc1": "mlp.0",
+        r"linear_fc2": "mlp.2",
+        r"^(visual\..*)\.norm\.": r"\1.ln_q.",
+    }
     default_sections = (24, 20, 20)
     grounding_prompt = (
         'Locate every object that matches the description "{}" in the image. '
@@ -61,21 +60,8 @@ class Qwen3VL(Qwen2VL):
         return self.vision["hidden_size"], self.vision["intermediate_size"]
 
     def build_tower(self) -> VisionTower:
-        return Qwen3VLTower(
-            self.tower_spec,
-            self.spec.width,
-            activation(self.vision["hidden_act"]),
-            self.tower_theta,
-            self.vision["num_position_embeddings"],
-            self.vision["deepstack_visual_indexes"],
-        )
-
-    def rename(self, stored: str) -> str:
-        name = super().rename(stored)
-        if name.startswith("visual."):
-            for theirs, ours in _TOWER_NAMES.items():
-                name = re.sub(theirs, ours, name)
-        return name
+        positions, layers = self.vision["num_position_embeddings"], self.vision["deepstack_visual_indexes"]
+        return Qwen3VLTower(self.tower_spec, self.tower_theta, positions, layers)
 
     def fit_video(self, source: Any, options: media.MediaOptions, max_tokens: int, presized: bool) -> Visual:
         # The checkpoint's minimum of 64 tokens is for pictures. A frame may be as small as one.
@@ -84,7 +70,7 @@ class Qwen3VL(Qwen2VL):
         fitted = media.fit_video(
             source, options, budget, max_tokens=max_tokens, presized=presized, extra_per_pair=extra
         )
-        return self.visual_of("video", fitted, None)
+        return self.visual_of("video", fitted)
 
     def expand(self, visual: Visual) -> Expansion:
         """A video is a row of pictures, each after its time in words."""

@@ -10,32 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.layers.activation import Activation
 from workbench.layers.embedding import Embedding
 from workbench.layers.norm import LayerNorm
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass
-from workbench.models.qwen2_vl.vision import Block, Merger, NativeTower
-from workbench.models.tower import MLP, TowerSpec, joined
+from workbench.models.qwen2_vl.vision import Merger, Qwen2VLTower
+from workbench.models.tower import TowerSpec, joined
 
 
-class Qwen3VLTower(NativeTower):
+class Qwen3VLTower(Qwen2VLTower):
+    patch_bias = True
+
     def __init__(
-        self,
-        spec: TowerSpec,
-        out_width: int,
-        activation: Activation,
-        theta: float,
-        positions: int,
-        deepstack_layers: Sequence[int],
+        self, spec: TowerSpec, theta: float, positions: int, deepstack_layers: Sequence[int]
     ) -> None:
-        super().__init__(spec, theta, patch_bias=True)
+        super().__init__(spec, theta)
         self.deepstack_layers = list(deepstack_layers)
         self.pos_embed = Embedding(positions, spec.width)
-        self.blocks = nn.ModuleList(Block(spec, MLP(spec, activation), LayerNorm) for _ in range(spec.depth))
-        self.merger = Merger(spec, out_width, LayerNorm(spec.width))
         self.deepstack_merger_list = nn.ModuleList(
-            Merger(spec, out_width, LayerNorm(spec.width * spec.merge**2)) for _ in deepstack_layers
+            Merger(spec, LayerNorm(spec.width * spec.merge**2)) for _ in deepstack_layers
         )
 
     def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
@@ -43,7 +36,7 @@ class Qwen3VLTower(NativeTower):
         grids = [tuple((cells[-1] + 1).tolist()) for cells in steps]
         learned = {grid: self._learned_positions(*grid).to(x.dtype) for grid in set(grids)}
         x = x + joined([learned[grid] for grid in grids])
-        angles, segments = self.arrange(steps, x.device)
+        angles, segments = self.angles_and_segments(steps, x.device)
         levels = []
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, segments, layer, state)

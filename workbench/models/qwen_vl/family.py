@@ -39,6 +39,7 @@ class QwenVL(Family):
     raw_placeholders = placeholders
     placeholder_marks: ClassVar[Mapping[Kind, str]] = {"image": "<img>"}
     answer_markup = frozenset(BOX_TAGS)
+    tensor_renames = tensors.RENAMES
     loads_int4 = False
     grounding_prompt = "框出图中{}的位置"  # "Box where ... is in the picture", as in the makers' README
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {"image": frozenset(), "video": frozenset()}
@@ -79,6 +80,8 @@ class QwenVL(Family):
             depth=visual["layers"],
             width=visual["width"],
             mlp_width=int(visual["width"] * visual["mlp_ratio"]),
+            out_width=self.spec.width,
+            activation="gelu",
             heads=visual["heads"],
             patch=visual["patch_size"],
             merge=max(1, self._side // visual["patch_size"] // QUERIES_A_SIDE),
@@ -97,10 +100,7 @@ class QwenVL(Family):
         return frozenset(self.tokenizer.encode("<|endoftext|><|im_start|><|im_end|>"))
 
     def build_tower(self) -> VisionTower:
-        return QwenVLTower(self.tower_spec, self.spec.width)
-
-    def rename(self, stored: str) -> str:
-        return tensors.rename(stored)
+        return QwenVLTower(self.tower_spec)
 
     def stored_tensors(self) -> dict[str, Stored]:
         renamed, heads = super().stored_tensors().items(), self.tower_spec.heads
@@ -142,11 +142,11 @@ class QwenVL(Family):
         return parse_tagged(answer, visual.thousandth, visual.source_size)
 
     def _content(self, turn: Turn) -> list[int]:
-        shield, numbers, markup = SpecialTokenEscaper(self.tokenizer, self.answer_markup), count(1), ""
+        escaper, numbers, markup = SpecialTokenEscaper(self.tokenizer, self.answer_markup), count(1), ""
         for kind, run in groupby(turn.parts, key=lambda part: part.kind):
             if kind in ("image", "video"):
                 markup += "".join(f"Picture {next(numbers)}: {_PICTURE}\n" for _ in run)
             else:
                 text = "".join(part.text for part in run)
-                markup += shield.cover(text, turn.role) if kind == "text" else text
-        return shield.encode(markup)
+                markup += escaper.cover(text, turn.role) if kind == "text" else text
+        return escaper.encode(markup)

@@ -13,18 +13,17 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.models.loading.weights import Stored
 
-_TOWER_NAMES = {
+RENAMES = {
     r"^transformer\.visual\.": "visual.",
     r"transformer\.resblocks": "blocks",
-    r"\.ln_([12])\.": r".norm\1.",
+    r"(blocks\.\d+)\.ln_([12])\.": r"\1.norm\2.",
     r"(blocks\.\d+\.attn)\.in_proj": r"\1.qkv",
     r"(blocks\.\d+\.attn)\.out_proj": r"\1.proj",
     r"mlp\.c_fc": "mlp.fc1",
-    r"mlp\.c_proj": "mlp.fc2",
+    r"(blocks\.\d+\.mlp)\.c_proj": r"\1.fc2",
     r"in_proj_(weight|bias)$": r"qkv_proj.\1",
     r"^visual\.proj$": "visual.proj.weight",
-}
-_DECODER_NAMES = {
+    # The decoder's patterns come last, since some would also match the tower's stored names.
     r"^transformer\.wte": "model.embed_tokens",
     r"^transformer\.ln_f": "model.norm",
     r"^transformer\.h\.": "model.layers.",
@@ -36,13 +35,6 @@ _DECODER_NAMES = {
     r"mlp\.w2": "mlp.gate_proj",
     r"mlp\.c_proj": "mlp.down_proj",
 }
-
-
-def rename(stored: str) -> str:
-    names = _TOWER_NAMES if stored.startswith("transformer.visual.") else _DECODER_NAMES
-    for theirs, ours in names.items():
-        stored = re.sub(theirs, ours, stored)
-    return stored
 
 
 def rearranged(name: str, stored: Stored, tower_heads: int) -> Iterator[tuple[str, Stored]]:

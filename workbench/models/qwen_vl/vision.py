@@ -10,14 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from workbench.layers.activation import activation
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm
 from workbench.layers.parameter import unloaded
 from workbench.layers.transfer import upload
-from workbench.layers.vision import VisionPass, normalise, segments_of
-from workbench.models.qwen2_vl.vision import Block
-from workbench.models.tower import MLP, TowerSpec, VisionTower, joined
+from workbench.layers.vision import VisionPass, segments_of
+from workbench.models.tower import MLP, Block, TowerSpec, VisionTower, joined
 from workbench.prompt import Visual
 from workbench_kernels import Ops
 
@@ -61,16 +59,15 @@ class Resampler(nn.Module):
 class QwenVLTower(VisionTower):
     has_token_map = True
 
-    def __init__(self, spec: TowerSpec, out_width: int) -> None:
+    def __init__(self, spec: TowerSpec) -> None:
         super().__init__(spec)
         self.conv1 = Linear((3, spec.patch, spec.patch), spec.width, bias=False)
         self.positional_embedding = unloaded(QUERIES_A_SIDE**2, spec.width)
         self.ln_pre = LayerNorm(spec.width)
-        gelu = activation("gelu")
-        self.blocks = nn.ModuleList(Block(spec, MLP(spec, gelu), LayerNorm) for _ in range(spec.depth))
-        self.attn_pool = Resampler(spec.width, out_width)
-        self.ln_post = LayerNorm(out_width)
-        self.proj = Linear(out_width, out_width, bias=False)
+        self.blocks = nn.ModuleList(Block(spec, MLP(spec)) for _ in range(spec.depth))
+        self.attn_pool = Resampler(spec.width, spec.out_width)
+        self.ln_post = LayerNorm(spec.out_width)
+        self.proj = Linear(spec.out_width, spec.out_width, bias=False)
 
     def forward(self, clips: Sequence[Tensor], state: VisionPass) -> Tensor:
         pixels = joined(clips)
@@ -87,9 +84,8 @@ class QwenVLTower(VisionTower):
 
     def _patches(self, pixels: Tensor, state: VisionPass) -> Tensor:
         """Square pictures of one size to the ViT's [pictures * patches, width]."""
-        spec, side = self.spec, pixels.shape[1] // self.spec.patch
-        x = normalise(pixels, spec.mean, spec.std, state.dtype).view(-1, spec.patch, side, spec.patch, 3)
-        x = self.conv1(x.permute(0, 2, 4, 1, 3).reshape(len(pixels) * side**2, -1), state.ops)
+        side = pixels.shape[1] // self.spec.patch
+        x = self.conv1(self.patchify(pixels, state.dtype), state.ops)
         x = x.unflatten(0, (len(pixels), -1)) + _stretched(self.positional_embedding, x[: side**2])
         x = self.ln_pre(x.flatten(0, 1), state.ops)
         segments = segments_of([side**2] * len(pixels), x.device)

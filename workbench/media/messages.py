@@ -18,7 +18,7 @@ from workbench.media.options import Budget, MediaOptions
 from workbench.media.sizing import default_budget
 from workbench.media.sources import limits
 from workbench.media.video.frames import Video
-from workbench.media.video.reading import Kind
+from workbench.prompt import Kind
 
 _KINDS: dict[str, Kind] = {
     "image": "image",

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from workbench.server.exchange import Endpoint, refusal_response
+from workbench.server.exchange import Endpoint
 from workbench.server.gate import Gate
 from workbench.server.refusals import Refusal
 from workbench.server.replies import Json
@@ -49,7 +49,7 @@ def build_app(service: Service, loopback: bool) -> ASGIApp:
 
     @app.exception_handler(Refusal)
     async def refused(_: Request, refusal: Refusal) -> Response:
-        return refusal_response(refusal)
+        return refusal.response()
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -57,7 +57,7 @@ def build_app(service: Service, loopback: bool) -> ASGIApp:
             f"{request.method} {request.scope['path']}: {error.detail}. "
             f"This server has POST {' and '.join(completions)}, and GET /v1/models, /health and /metrics."
         )
-        response = refusal_response(Refusal(error.status_code, message))
+        response = Refusal(error.status_code, message).response()
         response.headers.update(error.headers or {})
         return response
 

@@ -1,19 +1,16 @@
-"""Run the server on a thread of its own, and stop it."""
+"""The running server, as its owner sees it: its address, its recent results and how to stop it."""
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import os
 import socket
-import threading
 import warnings
-from importlib.util import find_spec
 from ipaddress import ip_address
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from workbench.checks import check_int, check_number
 from workbench.errors import InputError
+from workbench.hosting import HttpHost, require_packages, starting
+from workbench.hosting import bind as bind
 from workbench.server.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,34 +22,10 @@ _KEEP_ALIVE_SECONDS = 75
 
 
 def require_extra() -> None:
-    if missing := [name for name in ("fastapi", "uvicorn", "prometheus_client") if not find_spec(name)]:
-        raise InputError(
-            f"The server needs {', '.join(missing)}: run pip install '.[server]' in the vlm-workbench folder."
-        )
+    require_packages("The server", "server", "fastapi", "uvicorn", "prometheus_client")
 
 
-def bind(host: str, port: int) -> socket.socket:
-    """Claim the address. Connections are refused until a Server takes the socket."""
-    port = check_int("port", port, 0, 65535)
-    if not isinstance(host, str) or not host:
-        raise InputError(f"host={host!r}: give an address of this machine, such as '127.0.0.1'.")
-    with contextlib.ExitStack() as on_failure:
-        try:
-            # IPv4 first, for names that have both.
-            family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
-            if os.name == "posix":  # on Windows, this would let two servers share the port
-                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            bound.bind(address)
-        except (OSError, UnicodeError) as error:
-            raise InputError(
-                f"Cannot listen on {host}:{port}: {error}. Choose another; port 0 takes a free one."
-            ) from None
-        on_failure.pop_all()
-    return bound
-
-
-class Server:
+class Server(HttpHost):
     """A running server, as `wb.serve` returns it. It runs until `close()`, or the end of a `with` block.
 
     Attributes:
@@ -62,42 +35,25 @@ class Server:
     """
 
     def __init__(self, runtime: Runtime, bound: socket.socket, settings: Settings) -> None:
-        import uvicorn
-
         from workbench.server.app import build_app
         from workbench.server.service import Service
 
         host, port = bound.getsockname()[:2]
         address = ip_address(host)
-        with contextlib.ExitStack() as on_failure:
-            on_failure.enter_context(bound)
-            if runtime.engine.closed:
-                raise InputError("This model has been closed: load it again.")
+        with starting(runtime, bound):
             if not address.is_loopback and settings.api_key is None:
                 warnings.warn(
                     f"Anyone who can reach port {port} can use the model: set an API key.", stacklevel=3
                 )
             self._service = Service(runtime, settings)
-            config = uvicorn.Config(
-                build_app(self._service, address.is_loopback),
-                log_config=None,
-                lifespan="off",
-                ws="none",
-                proxy_headers=False,
-                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            )
-            config.load()
-            bound.listen(config.backlog)  # from here on, a client waits rather than being refused
-            on_failure.pop_all()
+            app = build_app(self._service, address.is_loopback)
+            super().__init__(app, bound, lifespan="off", timeout_keep_alive=_KEEP_ALIVE_SECONDS)
 
         if address.is_unspecified:
             host = "127.0.0.1" if address.version == 4 else "::1"
         self.url = f"http://{host}:{port}" if address.version == 4 else f"http://[{host}]:{port}"
         self.base_url = f"{self.url}/v1"
         self.model = self._service.names[0]
-        self._uvicorn = uvicorn.Server(config)
-        self._hurry, self._stopped = threading.Event(), threading.Event()
-        threading.Thread(target=self._run, args=[bound], name="workbench-server", daemon=True).start()
 
     @property
     def request_ids(self) -> list[str]:
@@ -126,37 +82,10 @@ class Server:
 
         After `timeout` seconds, or an interrupt, those still running are aborted.
         """
-        timeout = None if timeout is None else check_number("timeout", timeout, 0)
-        self._uvicorn.should_exit = True
-        try:
-            self._stopped.wait(timeout)
-        finally:
-            self._hurry.set()
-            self._stopped.wait()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._stop(None if timeout is None else check_number("timeout", timeout, 0))
 
     def __repr__(self) -> str:
         return f"Server({self.base_url!r}, model={self.model!r}{', closed' * self._stopped.is_set()})"
 
-    def _run(self, bound: socket.socket) -> None:
-        try:
-            asyncio.run(self._serve(bound))
-        finally:
-            bound.close()
-            self._service.close()
-            self._stopped.set()
-
-    async def _serve(self, bound: socket.socket) -> None:
-        serving = asyncio.create_task(self._uvicorn.serve([bound]))
-        while not serving.done():
-            await asyncio.wait([serving], timeout=0.1)
-            if self._hurry.is_set():
-                # To a request, this is a client that hangs up.
-                for connection in list(self._uvicorn.server_state.connections):
-                    connection.transport.abort()
-        serving.result()
+    def _clean_up(self) -> None:
+        self._service.close()

@@ -28,10 +28,6 @@ _HUNG_UP = 499  # as nginx logs it
 _UPLOAD_SECONDS = 120
 
 
-def refusal_response(refusal: Refusal) -> Response:
-    return Response(json.dumps(refusal.body), refusal.status, refusal.headers, "application/json")
-
-
 class Endpoint:
     """A plain ASGI application, because it has to notice a hang-up at every stage, streaming or not."""
 
@@ -66,7 +62,7 @@ class _Exchange:
             if self._streaming:
                 await self._send_events([refusal.body], last=True)
             else:
-                await self._respond(refusal_response(refusal))
+                await self._respond(refusal.response())
         self._service.metrics.requests.labels(status).inc()
         log.info("%s %d %.2f s %s", self._id, status, perf_counter() - self._arrived, " ".join(self._notes))
 

@@ -12,20 +12,19 @@ from concurrent.futures import CancelledError
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from workbench.errors import InputError
 from workbench.media.images.loading import open_picture
 from workbench.media.sources import limits
 from workbench.media.sources.download import download, url_name
-from workbench.media.sources.files import MediaFile, resolve
+from workbench.media.sources.files import MediaFile, possible_paths, resolve, url_scheme
 from workbench.prompt import Kind
 from workbench.server.settings import Settings
 
 _NAT64 = ip_network("64:ff9b::/96")
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _PROTOCOL_ASSIGNMENTS = ip_network("192.0.0.0/24")  # older Pythons call most of it global
-_JOINED_FRAMES = "data:video/jpeg;base64,"  # vLLM's spelling of a list of frames
+_JOINED_FRAMES = "data:video/jpeg;base64,"  # how vLLM sends a list of frames
 
 
 class Fetcher:
@@ -62,10 +61,9 @@ class Fetcher:
         if not isinstance(source, str):
             raise InputError("A picture, video or frame is given as a string: an http(s), data or file URL.")
         source = source.strip()
-        scheme = source[:8].lower()
-        if scheme.startswith("data:"):
+        if url_scheme(source) == "data":
             return resolve(source)
-        if scheme.startswith(("http://", "https://")):
+        if url_scheme(source) in ("http", "https"):
             room = self._settings.max_download_bytes - self._downloaded
             content = download(source, self.check_address, room)
             self._downloaded += len(content)
@@ -93,15 +91,10 @@ class Fetcher:
                 "This server reads no local files. Send an http(s) or data URL, "
                 "or start the server with --allowed-local-media-path."
             )
-        spellings = [source]
-        if source[:6].lower() == "file:/":
-            path = source[len("file:") :].removeprefix("//localhost").removeprefix("//")
-            path = path.removeprefix("/") if os.name == "nt" else path
-            spellings = [path, unquote(path)]
-        for spelling in spellings:
-            if (found := _inside(Path(folder), spelling)) is not None:
-                limits.FILE_BYTES.check(spelling, found.stat().st_size, "Use a smaller file")
-                return MediaFile(spelling, found)
+        for path in possible_paths(source):
+            if (found := _file_inside(Path(folder), path)) is not None:
+                limits.FILE_BYTES.check(path, found.stat().st_size, "Use a smaller file")
+                return MediaFile(path, found)
         # One answer for missing and forbidden alike, so that it tells nothing about the disk.
         raise InputError(
             f"{source[:200]!r} is not a file in the folder that --allowed-local-media-path names. "
@@ -109,12 +102,12 @@ class Fetcher:
         )
 
 
-def _inside(folder: Path, spelling: str) -> Path | None:
+def _file_inside(folder: Path, path: str) -> Path | None:
     """The regular file that a path leads to, if both lie in `folder`."""
     with contextlib.suppress(OSError, ValueError, RuntimeError):
         root = folder.resolve()
         # ".." is removed as text first, so that nothing outside is even looked up.
-        written = Path(os.path.normpath(folder / spelling))
+        written = Path(os.path.normpath(folder / path))
         if written.is_relative_to(folder) or written.is_relative_to(root):
             real = written.resolve(strict=True)
             if real.is_relative_to(root) and real.is_file():

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import hmac
-from ipaddress import ip_address
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from workbench.server.exchange import refusal_response
+from workbench.hosting import is_loopback_host
 from workbench.server.refusals import Refusal
 
 _NEED_NO_KEY = ("/health", "/metrics")
@@ -23,7 +21,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope["path"], Headers(scope=scope))
-        await (self._app if refusal is None else refusal_response(refusal))(scope, receive, send)
+        await (self._app if refusal is None else refusal.response())(scope, receive, send)
 
     def _refusal(self, path: str, headers: Headers) -> Refusal | None:
         if self._key is not None:
@@ -37,17 +35,8 @@ class Gate:
             return Refusal(401, message, code="invalid_api_key")
         if "origin" in headers:
             return Refusal(403, "A server without --api-key takes no requests from web pages.")
-        # A page can point its own name at 127.0.0.1, but the browser still sends that name.
-        if self._loopback and not _is_local(headers.get("host", "")):
+        if self._loopback and not is_loopback_host(headers.get("host", "")):
             return Refusal(
                 403, "A server without --api-key answers only as localhost: use that, or set a key."
             )
         return None
-
-
-def _is_local(host: str) -> bool:
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-        return name == "localhost" or ip_address(name).is_loopback
-    except ValueError:
-        return False

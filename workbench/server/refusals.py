@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import logging
 from typing import Any
+
+from starlette.responses import Response
 
 from workbench.errors import EngineError, InputError
 
@@ -21,7 +24,6 @@ class Refusal(Exception):
             message = f"{message[: _LONGEST_MESSAGE // 2]} ... {message[-_LONGEST_MESSAGE // 2 :]}"
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
-        self.headers = _HEADERS.get(status, {})
 
     @classmethod
     def of(cls, error: Exception) -> Refusal:
@@ -37,3 +39,6 @@ class Refusal(Exception):
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body), self.status, _HEADERS.get(self.status), "application/json")

@@ -61,7 +61,7 @@ class App:
         for tab in list(self._asking.values()):
             tab.stop()
 
-    def hang_up(self) -> None:
+    def end_event_streams(self) -> None:
         """End the connections that pages hold open. Call it on the server's thread."""
         self._blocks.is_running = False
         self._gradio.stop_event.set()

@@ -8,12 +8,13 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from workbench.hosting import is_loopback_host
+
 # Pictures travel inside the HTML, so the routes with which Gradio serves files or fetches URLs stay shut.
 _ROUTES = re.compile(
     r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
     r"|gradio_api/(info|app_id|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|cancel|reset))"
 )
-_LOCAL = re.compile(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?")
 # Whatever a later Gradio asks for, the browser goes to no other host.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
@@ -34,9 +35,8 @@ class Gate:
 
 
 def _refusal(path: str, headers: Headers) -> str | None:
-    # A page can point its own name at 127.0.0.1, but the browser still sends that name.
     host = headers.get("host", "")
-    if not _LOCAL.fullmatch(host):
+    if not is_loopback_host(host):
         return "The panel answers only as localhost. From another machine, forward its port with ssh -L."
     if headers.get("origin", f"http://{host}") != f"http://{host}":
         return "The panel takes requests only from its own page."

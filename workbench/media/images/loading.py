@@ -62,12 +62,9 @@ def load_image(source: Any) -> Image.Image:
 @contextlib.contextmanager
 def open_picture(file: MediaFile) -> Iterator[Image.Image]:
     """The file with only its header read. Decoding errors inside the block become InputErrors."""
-    head = file.head()
-    file_format = formats.picture_format(head)
-    if file_format is None:
-        if formats.video_format(head):
-            raise InputError(f"{file.name} is a video, not a picture. Pass it as a video.")
-        raise formats.unrecognised(file.name, head)
+    kind, file_format = formats.identify(file.name, file.head())
+    if kind == "video":
+        raise InputError(f"{file.name} is a video, not a picture. Pass it as a video.")
     with file.open() as stream, _decoding(file.name):
         # Image.open would apply Pillow's process-wide size limit, which is below a phone's 200 megapixels.
         yield _opener(file_format, file.name)(stream, "")

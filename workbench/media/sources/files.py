@@ -3,6 +3,7 @@
 import base64
 import io
 import os
+import re
 import stat
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from workbench.media.sources.download import AddressCheck, download, url_name
 
 _HEAD_BYTES = 1024
 _CHUNK_BYTES = 1 << 20
+# Not urlsplit, which would copy and cache a data URL of many megabytes.
+_SCHEME = re.compile(r"\s*(?ai:(https?(?=://)|data|file(?=:/)):)")
 
 
 @dataclass(frozen=True)
@@ -49,13 +52,12 @@ def resolve(source: Any, *, check_address: AddressCheck | None = None) -> Any:
     if isinstance(source, list | tuple):
         return [resolve(item, check_address=check_address) for item in source]
     if isinstance(source, str):
-        scheme = source.lstrip()[:8].lower()
-        if scheme.startswith(("http://", "https://")):
-            url = source.strip()
-            return MediaFile(url_name(url), download(url, check_address))
-        if scheme.startswith("data:"):
+        if url_scheme(source) in ("http", "https"):
+            return MediaFile(url_name(source.strip()), download(source.strip(), check_address))
+        if url_scheme(source) == "data":
             return _from_data_url(source)
-        return _from_path(_file_url_path(source.strip()) if scheme.startswith("file:/") else source)
+        paths = possible_paths(source)
+        return _from_path(paths[0] if os.path.exists(os.path.expanduser(paths[0])) else paths[-1])
     if isinstance(source, os.PathLike):
         return _from_path(os.fsdecode(source))
     if isinstance(source, bytes | bytearray | memoryview):
@@ -68,12 +70,19 @@ def resolve(source: Any, *, check_address: AddressCheck | None = None) -> Any:
     return source
 
 
-def _file_url_path(url: str) -> str:
+def url_scheme(source: str) -> str | None:
+    """One of http, https, data and file, or None for a path."""
+    return match[1].lower() if (match := _SCHEME.match(source)) else None
+
+
+def possible_paths(source: str) -> list[str]:
+    """What a path or a file URL may mean, the likeliest first. This does not look at the disk."""
+    if url_scheme(source) != "file":
+        return [source]
+    path = source.strip()[len("file:") :].removeprefix("//localhost").removeprefix("//")
+    path = path.removeprefix("/") if os.name == "nt" else path
     # Qwen's examples write "file://" + path with nothing escaped, so the literal reading comes first.
-    path = url[len("file:") :].removeprefix("//localhost").removeprefix("//")
-    if os.name == "nt":
-        path = path.removeprefix("/")
-    return path if os.path.exists(os.path.expanduser(path)) else unquote(path)
+    return [path, unquote(path)]
 
 
 def _from_path(typed: str) -> MediaFile:

@@ -7,6 +7,7 @@ playlists to other files and URLs, and Pillow would hand PostScript to Ghostscri
 import re
 
 from workbench.errors import InputError
+from workbench.prompt import Kind
 
 _PICTURES = {
     "JPEG": rb"\xff\xd8\xff",
@@ -61,9 +62,14 @@ def video_format(head: bytes) -> str | None:
     return None if picture_format(head) else _match(_VIDEOS, head)
 
 
-def unrecognised(name: str, head: bytes) -> InputError:
+def identify(name: str, head: bytes) -> tuple[Kind, str]:
+    """The file's kind and its format. Any other file is refused, with what it seems to be."""
+    if found := picture_format(head):
+        return "image", found
+    if found := video_format(head):
+        return "video", found
     what = _match(_OTHERS, head) or "not a picture or video in a known format. Convert it to PNG, JPEG or MP4"
-    return InputError(f"{name} is {what}.")
+    raise InputError(f"{name} is {what}.")
 
 
 def _match(signatures: dict[str, bytes], head: bytes) -> str | None:

@@ -43,10 +43,9 @@ class Packets:
 @contextlib.contextmanager
 def open_stream(file: MediaFile) -> Iterator[Any]:
     """The file's video stream. FFmpeg's errors inside the block become InputErrors."""
-    head = file.head()
-    demuxer = formats.video_format(head)
-    if demuxer is None:
-        raise formats.unrecognised(file.name, head)
+    kind, demuxer = formats.identify(file.name, file.head())
+    if kind == "image":
+        raise InputError(f"{file.name} is a picture, not a video. Pass it as a picture.")
     try:
         import av
     except ImportError:

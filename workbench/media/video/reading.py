@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -18,8 +18,8 @@ from workbench.media.video.decord_reader import decord_clip
 from workbench.media.video.frames import Video
 from workbench.media.video.pyav_reader import PacketsMislead, decoded_clip, indexed_clip
 from workbench.media.video.sampling import Sample, Timeline, sample_frames, thin_frames
+from workbench.prompt import Kind
 
-Kind = Literal["image", "video"]
 T = TypeVar("T")
 
 
@@ -29,12 +29,7 @@ def media_kind(source: Any) -> Kind:
         return "video"
     source = resolve(source)
     if isinstance(source, MediaFile):
-        head = source.head()
-        if formats.picture_format(head):
-            return "image"
-        if formats.video_format(head):
-            return "video"
-        raise formats.unrecognised(source.name, head)
+        return formats.identify(source.name, source.head())[0]
     if arrays.is_array(source):
         return "video" if source.ndim == 4 else "image"
     if isinstance(source, Image.Image):

@@ -14,6 +14,7 @@ import pytest
 
 import workbench as wb
 from workbench.cli import main
+from workbench.hosting import is_loopback_host
 from workbench.webui.tab import Tab
 
 httpx = pytest.importorskip("httpx")
@@ -100,3 +101,12 @@ def test_refusals(monkeypatch, capsys):
     assert main(["panel"]) == 2
     [line] = capsys.readouterr().err.splitlines()
     assert "needs gradio" in line and "[lab]" in line
+
+
+def test_which_host_headers_name_this_machine():
+    """Only the rule is called: nothing is connected to."""
+    for header in "localhost", "LocalHost:80", "127.0.0.1:1", "127.0.0.2", "[::1]", "[::1]:1":
+        assert is_loopback_host(header), header
+    look_alike = ["localhost.a.test", "127.0.0.1.a.test", "a.test@localhost", "localhost/a", "localhost:a"]
+    for header in *look_alike, "", "[", "127.0.0", "0.0.0.0", "10.0.0.1", "[::]", "::1", "localhost\n":
+        assert not is_loopback_host(header), header

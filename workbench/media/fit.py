@@ -18,7 +18,7 @@ from workbench.media.sources.files import MediaFile
 from workbench.media.video.clips import Clip, read_frames
 from workbench.media.video.frames import Video
 from workbench.media.video.reading import resolve_video, sample_source, with_clip
-from workbench.media.video.sampling import MIN_FRAMES, Sample, Timeline
+from workbench.media.video.sampling import MIN_FRAMES, ChosenFrames, Timeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,12 +96,9 @@ def fit_video(
         )
         settings = {**sizing.settings, "fps": sample.fps, "nframes": len(indices)}
         settings |= {k: v for k, v in options.given().items() if k in ("video_start", "video_end", "backend")}
-        numbers, times = _moments(source, clip.timeline, sample)
-        timestamps, metadata = (
-            tuple(times.tolist()),
-            _metadata(clip.timeline, numbers, times, sample, options),
-        )
-        return Fitted(pixels, (width, height), extent, timestamps, sample.fps, settings, metadata)
+        numbers, times = _numbers_and_times(source, clip.timeline, sample)
+        metadata = _metadata(clip.timeline, numbers, times, sample, options)
+        return Fitted(pixels, (width, height), extent, tuple(times.tolist()), sample.fps, settings, metadata)
 
     return with_clip(source, options, fit, presized=presized)
 
@@ -114,7 +111,7 @@ def _plan(
     max_tokens: int | None,
     presized: bool,
     extra: int,
-) -> tuple[Sample, Sizing]:
+) -> tuple[ChosenFrames, Sizing]:
     """To fit, frames first shrink to the usual minimum, then become fewer, then shrink further."""
     sample = sample_source(source, clip, options)
     pairs = len(sample.paired) // 2
@@ -141,12 +138,12 @@ def _plan(
         raise InputError(
             f"{clip.name} takes {pairs * (sizing.cells + extra):,} tokens ({2 * pairs} frames of "
             f"{sizing.size[0]}x{sizing.size[1]}), but the context leaves {max(max_tokens, 0):,}. "
-            f"Lower {_costly_settings(options)}, or raise max_model_len."
+            f"Lower {_settings_to_lower(options)}, or raise max_model_len."
         )
     return sample, sizing
 
 
-def _moments(source: Any, timeline: Timeline, sample: Sample) -> tuple[list[int], np.ndarray]:
+def _numbers_and_times(source: Any, timeline: Timeline, sample: ChosenFrames) -> tuple[list[int], np.ndarray]:
     """Each frame's number and time, as qwen-vl-utils counts them. Qwen3-VL writes the times in its prompt."""
     indices, times = sample.paired, timeline.times[sample.paired]
     if isinstance(source, list | tuple) and len(sample.indices) % 2:
@@ -160,9 +157,9 @@ def _moments(source: Any, timeline: Timeline, sample: Sample) -> tuple[list[int]
 
 
 def _metadata(
-    timeline: Timeline, indices: list[int], times: np.ndarray, sample: Sample, options: MediaOptions
+    timeline: Timeline, indices: list[int], times: np.ndarray, sample: ChosenFrames, options: MediaOptions
 ) -> dict[str, Any]:
-    if not timeline.steady:
+    if not timeline.has_constant_rate:
         # transformers divides these by the rate to get times, so at a variable rate they count time.
         indices = np.rint(times * timeline.rate).astype(int).tolist()
     return {
@@ -173,7 +170,7 @@ def _metadata(
     }
 
 
-def _costly_settings(options: MediaOptions) -> str:
+def _settings_to_lower(options: MediaOptions) -> str:
     given = options.given()
     names = (
         "min_pixels",

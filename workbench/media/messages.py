@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ _DETAILS = ("low", "high", "auto")
 
 
 def parse_part(part: Mapping[str, Any]) -> tuple[Kind, Any, MediaOptions] | None:
-    """One message part, as Qwen, OpenAI or transformers spell it: (kind, source, options).
+    """One message part, as Qwen, OpenAI or transformers write it: (kind, source, options).
 
     Text gives None. A bare {"type": "image"} has None for its source.
     """
@@ -115,29 +114,20 @@ def origin(item: object) -> tuple[Any, MediaOptions] | None:
     A picture gives the upright original and its part's options. A video tensor gives a Video of
     the same frames, and no options.
     """
-    known = _ORIGINS.get(id(item))
-    if known is None or known.item() is not item:
+    if id(item) not in _ORIGINS:
         return None
-    if isinstance(item, Image.Image):
-        return (known.source, known.options) if _digest(item) == known.digest else None
-    return (known.source, known.options) if _holds(item, known.source.frames) else None
-
-
-@dataclass(frozen=True)
-class _Origin:
-    item: weakref.ref[Any]
-    source: Any
-    options: MediaOptions
-    digest: bytes | None
+    source, options, digest = _ORIGINS[id(item)]
+    unchanged = _digest(item) == digest if isinstance(item, Image.Image) else _has_frames(item, source.frames)
+    return (source, options) if unchanged else None
 
 
 # By identity, and only while the item lives. An attribute would follow it into copies and pickles.
-_ORIGINS: dict[int, _Origin] = {}
+_ORIGINS: dict[int, tuple[Any, MediaOptions, bytes | None]] = {}
 
 
 def _remember(item: object, source: Any, options: MediaOptions, digest: bytes | None = None) -> None:
-    key, origins = id(item), _ORIGINS
-    origins[key] = _Origin(weakref.ref(item, lambda _: origins.pop(key, None)), source, options, digest)
+    _ORIGINS[id(item)] = source, options, digest
+    weakref.finalize(item, _ORIGINS.pop, id(item), None)
 
 
 def _digest(image: Image.Image) -> bytes:
@@ -146,7 +136,7 @@ def _digest(image: Image.Image) -> bytes:
     return digest.digest()
 
 
-def _holds(tensor: Any, frames: np.ndarray) -> bool:
+def _has_frames(tensor: Any, frames: np.ndarray) -> bool:
     """Compared by value: a write through .numpy() leaves no other trace."""
     values = tensor.detach().numpy()
     return (

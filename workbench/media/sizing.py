@@ -35,16 +35,16 @@ def default_budget(factor: int) -> Budget:
 def picture_sizing(source: tuple[int, int], options: MediaOptions, budget: Budget) -> Sizing:
     limits.check_pixels("The picture", source)
     if options.resized_width and options.resized_height:
-        return _exact(source, options.resized_width, options.resized_height, budget.factor)
-    high = _own_maximum(options, budget) or max(_ceiling(options, budget), options.min_pixels or 0)
+        return _exact_sizing(source, options.resized_width, options.resized_height, budget.factor)
+    high = _given_maximum(options, budget) or max(_budget_maximum(options, budget), options.min_pixels or 0)
     low = min(budget.min_pixels, high) if options.min_pixels is None else options.min_pixels
-    return _within(source, low, high, budget.factor)
+    return _sizing_within(source, low, high, budget.factor)
 
 
 def frame_sizing(source: tuple[int, int], pairs: int, options: MediaOptions, budget: Budget) -> Sizing:
     if options.resized_width and options.resized_height:
-        return _exact(source, options.resized_width, options.resized_height, budget.factor)
-    cell, ceiling = budget.factor**2, _ceiling(options, budget)
+        return _exact_sizing(source, options.resized_width, options.resized_height, budget.factor)
+    cell, ceiling = budget.factor**2, _budget_maximum(options, budget)
     usual_low, usual_high = (cells * cell for cells in _FRAME_CELLS)
     share = (options.total_pixels or _VIDEO_CELLS * cell) / pairs
     if options.total_pixels and share < max(cell, options.min_pixels or 0):
@@ -53,16 +53,16 @@ def frame_sizing(source: tuple[int, int], pairs: int, options: MediaOptions, bud
             f"frame pairs, under the minimum of {max(cell, options.min_pixels or 0)}. "
             "Raise it, or lower fps or nframes."
         )
-    own_high = _own_maximum(options, budget)
+    given_high = _given_maximum(options, budget)
     # The default minimum gives way to the checkpoint and the caller, but not to the default total.
-    cap = min(own_high or ceiling, share if options.total_pixels else math.inf)
+    cap = min(given_high or ceiling, share if options.total_pixels else math.inf)
     low = options.min_pixels
     if low is None:
         low = usual_low if usual_low <= cap else int(min(budget.min_pixels, cap))
-    if own_high:
-        return _within(source, low, cap, budget.factor)
+    if given_high:
+        return _sizing_within(source, low, cap, budget.factor)
     high = max(min(usual_high, share), int(low * _HEADROOM))
-    return _within(source, low, min(high, ceiling) if low <= ceiling else high, budget.factor)
+    return _sizing_within(source, low, min(high, ceiling) if low <= ceiling else high, budget.factor)
 
 
 def shrunk_sizing(
@@ -71,19 +71,19 @@ def shrunk_sizing(
     """`sizing` brought down towards `cells`: as far as its minimum, or all the way."""
     low, high = sizing.settings["min_pixels"], max(cells, 1) * budget.factor**2
     if keep_minimum:
-        return _within(
+        return _sizing_within(
             source, low, min(max(high, int(low * _HEADROOM)), sizing.settings["max_pixels"]), budget.factor
         )
-    shrunk = _within(source, min(budget.min_pixels, high), high, budget.factor)
+    shrunk = _sizing_within(source, min(budget.min_pixels, high), high, budget.factor)
     # Growing a tiny source to the minimum rounds up, which can pass the maximum.
-    return shrunk if shrunk.cells <= cells else _within(source, 0, high, budget.factor)
+    return shrunk if shrunk.cells <= cells else _sizing_within(source, 0, high, budget.factor)
 
 
-def _ceiling(options: MediaOptions, budget: Budget) -> int:
+def _budget_maximum(options: MediaOptions, budget: Budget) -> int:
     return min(budget.max_pixels, _LOW_DETAIL_PIXELS) if options.detail == "low" else budget.max_pixels
 
 
-def _own_maximum(options: MediaOptions, budget: Budget) -> int | None:
+def _given_maximum(options: MediaOptions, budget: Budget) -> int | None:
     cell = budget.factor**2
     if options.max_pixels is not None and options.max_pixels < cell:
         raise InputError(
@@ -95,7 +95,7 @@ def _own_maximum(options: MediaOptions, budget: Budget) -> int | None:
     return options.max_pixels
 
 
-def _within(source: tuple[int, int], low: int, high: float, factor: int) -> Sizing:
+def _sizing_within(source: tuple[int, int], low: int, high: float, factor: int) -> Sizing:
     shortest = math.ceil(max(source) / _MAX_ASPECT)
     extent = max(source[0], shortest), max(source[1], shortest)
     limits.check_pixels("The padded picture", extent, "Cut it into shorter pieces")
@@ -105,7 +105,7 @@ def _within(source: tuple[int, int], low: int, high: float, factor: int) -> Sizi
     return Sizing((width, height), extent, width * height // factor**2, settings)
 
 
-def _exact(source: tuple[int, int], width: int, height: int, factor: int) -> Sizing:
+def _exact_sizing(source: tuple[int, int], width: int, height: int, factor: int) -> Sizing:
     usual = default_budget(factor)
     height, width = smart_resize(height, width, factor, usual.min_pixels, usual.max_pixels)
     settings = {"resized_height": height, "resized_width": width}

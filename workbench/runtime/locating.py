@@ -16,7 +16,7 @@ from workbench.runtime.query import Chat, Query
 
 def grounding_query(family: Family, media: Any, description: str, settings: Mapping[str, Any]) -> Query:
     """A checkpoint's config.json may state a `grounding_prompt`, which wins over its family's."""
-    before, after = _prompt_of(family).split("{}")
+    before, after = _grounding_prompt(family).split("{}")
     if not isinstance(description, str) or not description.strip():
         raise InputError(f"description={description!r}: say in words what to find, as in 'the mug'.")
     description = description.strip()
@@ -37,7 +37,7 @@ def grounding_query(family: Family, media: Any, description: str, settings: Mapp
     return query
 
 
-def _prompt_of(family: Family) -> str:
+def _grounding_prompt(family: Family) -> str:
     name = family.checkpoint.name
     if family.grounding_prompt is None:
         raise InputError(f"{name!r} has no box format, so it cannot ground: load a Qwen model, or 'shapes'.")

@@ -20,7 +20,7 @@ from workbench.runtime.query import Chat, Query
 
 DEFAULT_MEDIA_LIMIT = 4096  # of each kind in one prompt
 # A video's default size leaves this much of the context for the answer.
-_ANSWER_ROOM = 512
+_ANSWER_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class PromptBuilder:
         ids = self._tokenize(query, kinds)
         places = self._find_placeholders(ids, kinds)
         if places is None and isinstance(query.body, Chat | str):
-            raise self._mismatch(ids, kinds, isinstance(query.body, Chat))
+            raise self._mismatch_error(ids, kinds, isinstance(query.body, Chat))
         visuals, expansions = self._fit(query, 0 if places is None else len(ids))
         if places is None:
             if (places := _find_expanded(ids, expansions)) is None:
-                raise self._mismatch(ids, kinds)
+                raise self._mismatch_error(ids, kinds)
             expansions = [replace(e, token_ids=ids[places[i]], lead="") for i, e in enumerate(expansions)]
-        self._check_marks(ids, places.values())
+        self._check_partial_placeholders(ids, places.values())
         prompt = _assemble(self.family.tokenizer, ids, places, visuals, expansions)
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
@@ -92,7 +92,7 @@ class PromptBuilder:
         return ids
 
     def _template_variables(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the chat template reads. Any other would be lost without a word."""
+        """The variables that the chat template reads. Each of the others gets a warning."""
         variables = dict(given)
         for name in given.keys() - {"add_generation_prompt", "continue_final_message"}:
             if name in ("messages", *self.family.tokenizer.template_tokens):
@@ -103,20 +103,20 @@ class PromptBuilder:
         return variables
 
     def _check_characters(self, count: int) -> None:
-        """Refuse a hopeless text before tokenising it. No vocabulary here has a longer token."""
+        """Refuse a text that cannot fit before tokenising it. No token here is over 128 characters."""
         if count > 128 * self.context:
             raise InputError(f"{count:,} characters cannot fit max_model_len={self.context}: shorten them.")
 
     def _placeholders_in(self, ids: list[int]) -> Iterator[tuple[slice, list[Kind]]]:
         """Each placeholder, with the kinds that it can stand for."""
-        spellings: dict[tuple[int, ...], list[Kind]] = {}
+        kinds_by_ids: dict[tuple[int, ...], list[Kind]] = {}
         for kind, markup in self.family.placeholders.items():
-            spellings.setdefault(tuple(self.family.tokenizer.encode(markup)), []).append(kind)
-        openers = {spelling[0] for spelling in spellings}
-        for start in (index for index, token in enumerate(ids) if token in openers):
-            for spelling, kinds in spellings.items():
-                if tuple(ids[start : start + len(spelling)]) == spelling:
-                    yield slice(start, start + len(spelling)), kinds
+            kinds_by_ids.setdefault(tuple(self.family.tokenizer.encode(markup)), []).append(kind)
+        first_ids = {placeholder[0] for placeholder in kinds_by_ids}
+        for start in (index for index, token in enumerate(ids) if token in first_ids):
+            for placeholder, kinds in kinds_by_ids.items():
+                if tuple(ids[start : start + len(placeholder)]) == placeholder:
+                    yield slice(start, start + len(placeholder)), kinds
 
     def _find_placeholders(self, ids: list[int], kinds: Sequence[Kind]) -> dict[int, slice] | None:
         """Each item's place, in the prompt's order, or None if items and placeholders do not pair up."""
@@ -129,13 +129,13 @@ class PromptBuilder:
             places[item] = place
         return None if unplaced else places
 
-    def _mismatch(self, ids: list[int], kinds: Sequence[Kind], templated: bool = False) -> InputError:
-        # In some families a video takes a picture's placeholder, so both are counted by its spelling.
-        spelling = self.family.placeholders
-        found = Counter(spelling[allowed[0]] for _, allowed in self._placeholders_in(ids))
-        given = Counter(spelling[kind] for kind in kinds)
-        kind = next(kind for kind in (*kinds, *spelling) if found[spelling[kind]] != given[spelling[kind]])
-        places, items = found[spelling[kind]], given[spelling[kind]]
+    def _mismatch_error(self, ids: list[int], kinds: Sequence[Kind], templated: bool = False) -> InputError:
+        # In some families a video takes a picture's placeholder, so both are counted by its markup.
+        markup = self.family.placeholders
+        found = Counter(markup[allowed[0]] for _, allowed in self._placeholders_in(ids))
+        given = Counter(markup[kind] for kind in kinds)
+        kind = next(kind for kind in (*kinds, *markup) if found[markup[kind]] != given[markup[kind]])
+        places, items = found[markup[kind]], given[markup[kind]]
         noun = kind if items == kinds.count(kind) else "item"
         remedy = f"write {self.family.raw_placeholders[kind]} once per {noun}"
         if templated and places < items:
@@ -144,7 +144,7 @@ class PromptBuilder:
             f"The prompt has {_counted(places, f'{kind} placeholder')} but {_counted(items, noun)}: {remedy}."
         )
 
-    def _check_marks(self, ids: list[int], places: Iterable[slice]) -> None:
+    def _check_partial_placeholders(self, ids: list[int], places: Iterable[slice]) -> None:
         """Part of a placeholder, such as <img>path</img>, would leave the model answering about nothing."""
         inside = [token for place in places for token in ids[place]]
         for kind, mark in self.family.placeholder_marks.items():
@@ -170,7 +170,7 @@ class PromptBuilder:
                     used - sum(costs), [items[i].source.kind for i in done], costs, len(items)
                 )
             source = items[index].source
-            room = self._video_room(self.context - used, len(items) - len(visuals), source.presized)
+            room = self._video_token_budget(self.context - used, len(items) - len(visuals), source.presized)
             merged = items[index].options.over(shared).given()
             effective = merged.keys() & self.family.media_settings[source.kind]
             visuals[index] = source.fit(
@@ -180,10 +180,10 @@ class PromptBuilder:
             used += len(expansions[index].token_ids)
         return [visuals[i] for i in range(len(items))], [expansions[i] for i in range(len(items))]
 
-    def _video_room(self, left: int, videos: int, presized: bool) -> int:
+    def _video_token_budget(self, left: int, videos: int, presized: bool) -> int:
         if presized:
             return left
-        room = (left - min(_ANSWER_ROOM, self.context // 8)) // videos
+        room = (left - min(_ANSWER_TOKENS, self.context // 8)) // videos
         # In whole hundreds where it can be, so that rewording a question seldom resizes its video.
         return room - room % 100 if room > 1000 else room
 
@@ -226,15 +226,15 @@ def _assemble(
     expansions: Sequence[Expansion],
 ) -> Prompt:
     token_ids: list[int] = []
-    positions, spans, free, cursor = [], [], 0, 0
+    positions, spans, next_position, cursor = [], [], 0, 0
 
     def append(tokens: list[int], relative: np.ndarray | None = None) -> None:
-        nonlocal free
+        nonlocal next_position
         relative = np.arange(len(tokens))[None].repeat(3, 0) if relative is None else relative
         token_ids.extend(tokens)
-        positions.append(relative + free)
+        positions.append(relative + next_position)
         # Past the furthest of all three axes: in a long video, that is time.
-        free += int(relative.max(initial=-1)) + 1
+        next_position += int(relative.max(initial=-1)) + 1
 
     for item, place in places.items():
         append(tokenizer.extend(ids[cursor : place.start], expansions[item].lead))
@@ -242,7 +242,7 @@ def _assemble(
         append(expansions[item].token_ids, expansions[item].positions)
         cursor = place.stop
     append(ids[cursor:])
-    return Prompt(tuple(token_ids), np.concatenate(positions, axis=1), free, tuple(spans))
+    return Prompt(tuple(token_ids), np.concatenate(positions, axis=1), next_position, tuple(spans))
 
 
 def _counted(count: int, noun: str) -> str:

@@ -42,9 +42,9 @@ class Metrics:
         self.in_flight = Gauge("workbench_requests_in_flight", "Requests being served", registry=registry)
         self.requests = counter("requests", "Completion requests by status; 499 is a hang-up", "status")
         self._choices = counter("choices", "Choices, by how they ended", "finish_reason")
-        self._read = counter("prompt_tokens", "Prompt tokens")
-        self._cached = counter("cached_prompt_tokens", "Prompt tokens that the prefix cache supplied")
-        self._written = counter("generation_tokens", "Answer tokens")
+        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens")
+        self._cached_tokens = counter("cached_prompt_tokens", "Prompt tokens that the prefix cache supplied")
+        self._answer_tokens = counter("generation_tokens", "Answer tokens")
         self._latency = seconds("request", "From a request's arrival to its last token")
         self._first_token = seconds("time_to_first_token", "From a request's arrival to its first token")
         self._stages = seconds("stage", "The stages of a request's first choice", "stage")
@@ -52,11 +52,11 @@ class Metrics:
     def answered(self, runs: Sequence[Run], submitted_after: float, ended_after: float) -> None:
         """Times are in seconds from the request's arrival."""
         for run in runs:
-            self._read.inc(len(run.prompt))
-            self._cached.inc(run.completions[0].num_cached_tokens)
+            self._prompt_tokens.inc(len(run.prompt))
+            self._cached_tokens.inc(run.completions[0].num_cached_tokens)
             for done in run.completions:
                 self._choices.labels(done.finish_reason).inc()
-                self._written.inc(len(done.tokens))
+                self._answer_tokens.inc(len(done.tokens))
         first = runs[0].completions[0]
         if first.finish_reason == "abort":
             return

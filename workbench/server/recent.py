@@ -11,23 +11,23 @@ from workbench.runtime.run import Run
 _TOKEN_BYTES, _LOGPROB_BYTES = 80, 200
 
 
-class Recent:
+class RecentResults:
     """Bounded in count and in bytes. The oldest go first."""
 
-    def __init__(self, most: int, most_bytes: int) -> None:
-        self._most, self._most_bytes = most, most_bytes
+    def __init__(self, max_count: int, max_bytes: int) -> None:
+        self._max_count, self._max_bytes = max_count, max_bytes
         self._kept: dict[str, tuple[Sequence[Run], int]] = {}
         self._bytes = 0
         self._lock = threading.Lock()
 
     def add(self, request_id: str, runs: Sequence[Run], video_bytes: int) -> None:
         size = video_bytes + sum(map(_held_bytes, runs))
-        if size > self._most_bytes:
+        if size > self._max_bytes:
             return
         with self._lock:
             self._kept[request_id] = runs, size
             self._bytes += size
-            while len(self._kept) > self._most or self._bytes > self._most_bytes:
+            while len(self._kept) > self._max_count or self._bytes > self._max_bytes:
                 self._bytes -= self._kept.pop(next(iter(self._kept)))[1]
 
     def snapshot(self) -> dict[str, Sequence[Run]]:

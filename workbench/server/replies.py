@@ -7,7 +7,7 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
 from workbench.engine.request import Scored, Update
@@ -18,22 +18,24 @@ from workbench.runtime.run import Run
 from workbench.server.protocol import Body
 
 Json = dict[str, Any]
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_MINUS_INF = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
+@dataclass
 class Reply(ABC):
     """One request's reply. Choices are numbered prompt by prompt, then sample by sample."""
 
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(
-        self, request_id: str, model: str, body: Body, tokenizer: Tokenizer, cautions: Sequence[str]
-    ) -> None:
-        self._head = {"id": request_id, "created": int(time.time()), "model": model}
-        self._cautions = list(cautions)
-        self._body = body
-        self._tokenizer = tokenizer
+    request_id: str
+    model: str
+    body: Body
+    tokenizer: Tokenizer
+    cautions: list[str]
+
+    def __post_init__(self) -> None:
+        self._head = {"id": self.request_id, "created": int(time.time()), "model": self.model}
 
     def whole(self, runs: Sequence[Run]) -> Json:
         samples = [run.answered([done]) for run in runs for done in run.completions]
@@ -48,38 +50,38 @@ class Reply(ABC):
 
     def chunks(self, index: int, update: Update, finished: Run | None) -> list[Json]:
         """`finished` comes with a choice's last update, and holds that sample alone."""
-        if not (update.text or finished or self._body.top_count is not None or self._body.return_token_ids):
+        if not (update.text or finished or self.body.top_count is not None or self.body.return_token_ids):
             return []
         return [
             self._chunk([self._choice(index, update.text, [update.token] if update.token else [], finished)])
         ]
 
     def closing(self, runs: Sequence[Run]) -> list[Json]:
-        return [self._chunk([]) | {"usage": usage(runs)}] if self._body.stream_options.include_usage else []
+        return [self._chunk([]) | {"usage": usage(runs)}] if self.body.stream_options.include_usage else []
 
     def _chunk(self, choices: list[Json]) -> Json:
         chunk = {**self._head, "object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": None} if self._body.stream_options.include_usage else chunk
+        return chunk | {"usage": None} if self.body.stream_options.include_usage else chunk
 
     def _choice(self, index: int, text: str, tokens: Sequence[Scored], finished: Run | None) -> Json:
-        logprobs = None if self._body.top_count is None else self._logprobs(index, tokens)
+        logprobs = None if self.body.top_count is None else self._logprobs(index, tokens)
         choice = {"index": index, **self._text(text), "logprobs": logprobs, "finish_reason": None}
-        if self._body.return_token_ids:
+        if self.body.return_token_ids:
             choice["token_ids"] = [token.token_id for token in tokens]
         if finished is not None:
             [done], regions = finished.completions, regions_of(finished)
             choice["finish_reason"], choice["stop_reason"] = done.finish_reason, done.stop_reason
             choice["boxes"] = [_region(region) for region in regions if isinstance(region, Box)]
             choice["points"] = [_region(region) for region in regions if isinstance(region, Point)]
-            choice["warnings"] = self._cautions
-            if self._body.return_token_ids:
+            choice["warnings"] = self.cautions
+            if self.body.return_token_ids:
                 choice["prompt_token_ids"] = finished.prompt.token_ids
         return choice
 
-    def _spelt(self, token_id: int) -> str:
-        """No two tokens look alike: neither parts of characters, nor ids that have no text."""
+    def _token_text(self, token_id: int) -> str:
+        """A different string for every token, even one that is part of a character or has no text."""
         return (
-            self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace") or f"token_id:{token_id}"
+            self.tokenizer.token_bytes(token_id).decode(errors="backslashreplace") or f"token_id:{token_id}"
         )
 
     @abstractmethod
@@ -94,34 +96,32 @@ class ChatReply(Reply):
 
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-        return [self._chunk([{"index": index, **choice}]) for index in range(self._body.n)]
+        return [self._chunk([{"index": index, **choice}]) for index in range(self.body.n)]
 
     def _text(self, text: str) -> Json:
-        if self._body.stream:
+        if self.body.stream:
             return {"delta": {"content": text}}
         return {"message": {"role": "assistant", "content": text, "refusal": None}}
 
     def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:
         content = [
             self._entry(token.token_id, token.logprob)
-            | {"top_logprobs": [self._entry(*rival) for rival in token.top]}
+            | {"top_logprobs": [self._entry(*alternative) for alternative in token.top]}
             for token in tokens
         ]
         return {"content": content, "refusal": None}
 
     def _entry(self, token_id: int, logprob: float) -> Json:
-        data = self._tokenizer.token_bytes(token_id)
-        return {"token": self._spelt(token_id), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(data)}
+        data = self.tokenizer.token_bytes(token_id)
+        return {"token": self._token_text(token_id), "logprob": max(logprob, _MINUS_INF), "bytes": list(data)}
 
 
 class TextReply(Reply):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(
-        self, request_id: str, model: str, body: Body, tokenizer: Tokenizer, cautions: Sequence[str]
-    ) -> None:
-        super().__init__(request_id, model, body, tokenizer, cautions)
-        # By choice, the characters so far. One can span several tokens, and so several chunks.
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # Each choice's length so far, in characters. A character can span several tokens and chunks.
         self._lengths: Counter[int] = Counter()
         self._decoders: dict[int, codecs.IncrementalDecoder] = defaultdict(
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
@@ -131,17 +131,17 @@ class TextReply(Reply):
         return {"text": text}
 
     def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:
-        data, offsets = self._tokenizer.token_bytes, []
+        data, offsets = self.tokenizer.token_bytes, []
         for token in tokens:
             offsets.append(self._lengths[index])
-            if self._body.skip_special_tokens is False or not self._tokenizer.is_special(token.token_id):
+            if self.body.skip_special_tokens is False or not self.tokenizer.is_special(token.token_id):
                 self._lengths[index] += len(self._decoders[index].decode(data(token.token_id)))
         return {
-            "tokens": [self._spelt(token.token_id) for token in tokens],
-            "token_logprobs": [max(token.logprob, _IMPOSSIBLE) for token in tokens],
+            "tokens": [self._token_text(token.token_id) for token in tokens],
+            "token_logprobs": [max(token.logprob, _MINUS_INF) for token in tokens],
             "top_logprobs": [
                 {
-                    self._spelt(token_id): max(logprob, _IMPOSSIBLE)
+                    self._token_text(token_id): max(logprob, _MINUS_INF)
                     for token_id, logprob in (*token.top, (token.token_id, token.logprob))
                 }
                 for token in tokens
@@ -151,12 +151,12 @@ class TextReply(Reply):
 
 
 def usage(runs: Sequence[Run]) -> Json:
-    read = sum(len(run.prompt) for run in runs)
-    written = sum(len(done.tokens) for run in runs for done in run.completions)
+    prompt_tokens = sum(len(run.prompt) for run in runs)
+    answer_tokens = sum(len(done.tokens) for run in runs for done in run.completions)
     return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": answer_tokens,
+        "total_tokens": prompt_tokens + answer_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(run.completions[0].num_cached_tokens for run in runs)},
     }
 

@@ -16,7 +16,7 @@ from workbench.runtime.core import Runtime
 from workbench.runtime.query import Query
 from workbench.runtime.run import Run
 from workbench.server.metrics import Metrics
-from workbench.server.recent import Recent
+from workbench.server.recent import RecentResults
 from workbench.server.refusals import Refusal
 from workbench.server.settings import Settings
 
@@ -30,7 +30,7 @@ class Service:
         self.names = list(settings.served_model_name) or [runtime.family.checkpoint.name]
         self.checkpoint_params = runtime.default_params()
         self.metrics = Metrics(runtime.engine)
-        self.recent = Recent(settings.keep_results, settings.keep_result_bytes)
+        self.recent = RecentResults(settings.keep_results, settings.keep_result_bytes)
         self._in_flight = 0
         # Any request can have a thread, so a slow download delays no other. Decoding takes memory and
         # cores, so it has a few threads of its own, and text never waits for those.
@@ -52,11 +52,11 @@ class Service:
         return asked or self.names[0]
 
     @contextmanager
-    def admission(self) -> Iterator[None]:
+    def request_slot(self) -> Iterator[None]:
         """One place in the queue. For the event loop's thread only."""
         self.check_open()
-        if self._in_flight >= (most := self.settings.max_concurrent_requests):
-            message = f"The server is full at --max-concurrent-requests={most}: try again shortly."
+        if self._in_flight >= (limit := self.settings.max_concurrent_requests):
+            message = f"The server is full at --max-concurrent-requests={limit}: try again shortly."
             raise Refusal(429, message, code="rate_limit_exceeded")
         self._in_flight += 1
         try:

@@ -14,9 +14,9 @@ from fastapi import FastAPI
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.webui import views
+from workbench.webui.access import guarded
 from workbench.webui.examples import examples_for
 from workbench.webui.exchange import WordAttention
-from workbench.webui.gate import Gate
 from workbench.webui.page import Page, asset, theme
 from workbench.webui.python import script
 from workbench.webui.settings import LAYERS, read_field
@@ -25,7 +25,7 @@ from workbench.webui.tab import Tab
 # By component: its value on the way in, its new value or update on the way out.
 Values = dict[Any, Any]
 _FRAME_SECONDS = 0.08
-_MAPPING = "Finding where the model looked"
+_MAP_STATUS = "Finding where the model looked"
 
 
 class App:
@@ -33,7 +33,7 @@ class App:
         """Uploads and drawn examples go in `folder`."""
         self._llm, self._folder = llm, folder
         self._examples = examples_for(llm._runtime.family, folder)
-        self._asking: dict[str | None, Tab] = {}  # by Gradio's session
+        self._answering_tabs: dict[str | None, Tab] = {}  # by Gradio's session
         # With analytics off, Gradio also skips its check for a newer version.
         with gr.Blocks(title="vlm-workbench", analytics_enabled=False, fill_width=True) as self._blocks:
             self._page = Page(llm._runtime.describe(), self._examples)
@@ -55,10 +55,10 @@ class App:
         self._gradio = host.routes[-1].app
         # By default, every Gradio program on the machine shares one folder that others can read.
         self._gradio.uploaded_file_dir = str(folder)
-        self.asgi = Gate(host)
+        self.asgi = guarded(host)
 
     def stop_answers(self) -> None:
-        for tab in list(self._asking.values()):
+        for tab in list(self._answering_tabs.values()):
             tab.stop()
 
     def end_event_streams(self) -> None:
@@ -79,7 +79,7 @@ class App:
 
         pressed = [page.tray, page.examples, page.transcript, page.comparison]
         on([page.upload.upload], self._attach)
-        on([part.select for part in pressed], self._press)
+        on([part.select for part in pressed], self._on_button)
         on([page.ask.click, page.prompt.submit], self._ask, "once")
         on([page.new_chat.click], self._new_chat)
         on([page.compare.click], self._compare, "once")
@@ -87,7 +87,7 @@ class App:
         quiet = {"show_progress": "hidden", "api_visibility": "private"}
         page.stop.click(Tab.stop, page.tab, **quiet)
         page.count.change(self._show_columns, page.count, page.columns, **quiet)
-        self._blocks.unload(self._leave)
+        self._blocks.unload(self._on_tab_closed)
 
     def _attach(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         def attach(tab: Tab) -> None:
@@ -98,9 +98,9 @@ class App:
             if event.failed:
                 raise InputError(f"Could not upload {', '.join(event.failed)}: choose a file, and try again.")
 
-        yield from self._do(values, attach, "Reading the files")
+        yield from self._perform(values, attach, "Reading the files")
 
-    def _press(self, values: Values, event: gr.EventData) -> Iterator[Values]:
+    def _on_button(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         """One of the buttons that views.py draws."""
         if event.action == "example":
             yield self._load_example(values, int(event.index))
@@ -108,7 +108,7 @@ class App:
 
         def press(tab: Tab) -> None:
             if event.action == "look":
-                tab.look(event.key, int(event.start), self._map_options(values))
+                tab.show_attention(event.key, int(event.start), self._map_options(values))
             elif event.action == "answer":
                 tab.focus = next((answer for answer in tab.chat if answer.key == event.key), None)
             elif file := next((file for file in tab.files if file.key == event.key), None):
@@ -117,7 +117,7 @@ class App:
                 else:
                     tab.focus = file
 
-        yield from self._do(values, press, _MAPPING if event.action == "look" else "")
+        yield from self._perform(values, press, _MAP_STATUS if event.action == "look" else "")
 
     def _load_example(self, values: Values, index: int) -> Values:
         page, example = self._page, self._examples[index]
@@ -132,8 +132,8 @@ class App:
     def _ask(self, values: Values, request: gr.Request) -> Iterator[Values]:
         page = self._page
         tab, text, boxes = values[page.tab], values[page.prompt], [values[box] for box in page.settings]
-        self._asking[request.session_hash] = tab
-        cleared, due, problem = False, 0.0, ""
+        self._answering_tabs[request.session_hash] = tab
+        cleared, next_frame, problem = False, 0.0, ""
         try:
             for draft in tab.ask(self._llm, text, values[page.system], boxes):
                 if draft.stream is None:
@@ -141,23 +141,23 @@ class App:
                 elif not cleared:  # only now is it sure that the request will not be refused
                     cleared = True
                     yield {page.prompt: ""}
-                elif monotonic() >= due:
+                elif monotonic() >= next_frame:
                     yield {page.transcript: views.transcript(tab)}
-                    due = monotonic() + _FRAME_SECONDS
+                    next_frame = monotonic() + _FRAME_SECONDS
         except Exception as error:
-            problem = _explain(error)
+            problem = _error_line(error)
         finally:
-            self._asking.pop(request.session_hash, None)
+            self._answering_tabs.pop(request.session_hash, None)
         lost = cleared and (problem or not draft.text)
         yield self._view(tab, problem) | ({page.prompt: text} if lost else {})
 
     def _compare(self, values: Values) -> Iterator[Values]:
         page = self._page
         columns = [[values[box] for box in column] for column in page.column_boxes[: values[page.count]]]
-        yield from self._do(values, lambda tab: tab.compare(self._llm, columns), "Running the columns")
+        yield from self._perform(values, lambda tab: tab.compare(self._llm, columns), "Running the columns")
 
     def _new_chat(self, values: Values) -> Iterator[Values]:
-        yield from self._do(values, Tab.new_chat)
+        yield from self._perform(values, Tab.new_chat)
 
     def _redraw(self, values: Values) -> Iterator[Values]:
         def redraw(tab: Tab) -> None:
@@ -165,13 +165,13 @@ class App:
             if isinstance(tab.focus, WordAttention):
                 tab.focus = WordAttention.at(tab.focus.answer, tab.focus.word, options)
 
-        yield from self._do(values, redraw, _MAPPING)
+        yield from self._perform(values, redraw, _MAP_STATUS)
 
     def _show_columns(self, count: int) -> list[Any]:
         return [gr.update(visible=index < count) for index in range(len(self._page.columns))]
 
-    def _leave(self, request: gr.Request) -> None:
-        if tab := self._asking.get(request.session_hash):
+    def _on_tab_closed(self, request: gr.Request) -> None:
+        if tab := self._answering_tabs.get(request.session_hash):
             tab.stop()
 
     def _map_options(self, values: Values) -> dict[str, Any]:
@@ -179,15 +179,15 @@ class App:
         options = {"method": None if method == "default" else method, "layers": layers}
         return {name: value for name, value in options.items() if value is not None}
 
-    def _do(self, values: Values, action: Callable[[Tab], object], doing: str = "") -> Iterator[Values]:
-        """Run an action and draw the page again. `doing` is shown meanwhile."""
+    def _perform(self, values: Values, action: Callable[[Tab], object], status: str = "") -> Iterator[Values]:
+        """Run an action and draw the page again. `status` is shown meanwhile."""
         tab, problem = values[self._page.tab], ""
-        if doing:
-            yield {self._page.notice: views.status(doing)}
+        if status:
+            yield {self._page.notice: views.status(status)}
         try:
             action(tab)
         except Exception as error:
-            problem = _explain(error)
+            problem = _error_line(error)
         yield self._view(tab, problem)
 
     def _view(self, tab: Tab, problem: str = "") -> Values:
@@ -202,7 +202,7 @@ class App:
         }
 
 
-def _explain(error: Exception) -> str:
+def _error_line(error: Exception) -> str:
     """One line for the page. Gradio's own error messages are rendered as HTML, so none is left to it."""
     if isinstance(error, InputError | EngineError):
         return str(error)

@@ -59,7 +59,7 @@ class Question:
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for earlier in history:
             messages.append(user(earlier.question.text, earlier.question.files))
-            messages.append({"role": "assistant", "content": earlier.as_written})
+            messages.append({"role": "assistant", "content": earlier.text_with_markup})
         messages.append(user(text, files))
         return cls(text, tuple(files), messages, sampling, tuple(name for name in sizing if name not in used))
 
@@ -102,14 +102,14 @@ class Answer:
             if token in special:
                 if piece in family.answer_markup:
                     words.append(Word(piece, index, index + 1, is_markup=True))
-            elif words and _continues(words[-1], piece):
+            elif words and _continues_word(words[-1], piece):
                 words[-1] = Word(words[-1].text + piece, words[-1].start, index + 1)
             else:
                 words.append(Word(piece, index, index + 1))
         return words
 
     @property
-    def as_written(self) -> str:
+    def text_with_markup(self) -> str:
         """With its box markers, so that a later turn reads the answer as the model wrote it."""
         return "".join(word.text for word in self.words).strip()
 
@@ -136,18 +136,18 @@ class WordAttention:
     options: dict[str, Any]  # keywords of `Result.attention`
     figure: Markup
     image_share: float
-    how: str  # the method, and what the marks mean
+    legend: str  # the method, and what the marks mean
 
     @classmethod
     def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> WordAttention:
         if not answer.result.settings["media"]:
             raise InputError("This answer saw no picture, so it has no map: add one and ask again.")
         attention = answer.result.attention(slice(word.start, word.stop), **options)
-        how = repr(attention).rpartition("on pictures; ")[2]
-        return cls(answer, word, options, html.figure(attention.draw()), attention.image_share, how)
+        legend = repr(attention).rpartition("on pictures; ")[2]
+        return cls(answer, word, options, html.figure(attention.draw()), attention.image_share, legend)
 
 
-def _continues(word: Word, piece: str) -> bool:
+def _continues_word(word: Word, piece: str) -> bool:
     # A token that holds only the first bytes of a character has no text of its own.
     if not word.text:
         return True

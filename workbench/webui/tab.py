@@ -107,7 +107,7 @@ class Tab:
         self.compared = [Answer(question, result) for question, result in zip(questions, results)]
         self.focus = self.compared[0]
 
-    def look(self, key: str, start: int, options: dict[str, Any]) -> None:
+    def show_attention(self, key: str, start: int, options: dict[str, Any]) -> None:
         """Show the map of the word that starts at that token of an answer."""
         for answer in (*self.chat, *self.compared):
             for word in answer.words if answer.key == key else ():

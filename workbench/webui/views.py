@@ -28,8 +28,8 @@ def notice(message: str) -> Markup:
     return Markup('<p role="alert">{}</p>').format(" ".join(message.split())) if message else Markup()
 
 
-def status(doing: str) -> Markup:
-    return Markup('<p role="status">{}…</p>').format(doing)
+def status(message: str) -> Markup:
+    return Markup('<p role="status">{}…</p>').format(message)
 
 
 def tray(tab: Tab) -> Markup:
@@ -56,10 +56,10 @@ def examples(offered: Sequence[Example]) -> Markup:
 
 def transcript(tab: Tab) -> Markup:
     turn = Markup('<div class="turn">{}<div class="reply">{}</div></div>')
-    turns = [turn.format(_asked(answer.question), _answered(tab, answer)) for answer in tab.chat]
+    turns = [turn.format(_question(answer.question), _answer(tab, answer)) for answer in tab.chat]
     if (draft := tab.draft) is not None:
         writing = Markup('<p class="answer writing" dir="auto">{}</p>').format(draft.text.lstrip())
-        turns.append(turn.format(_asked(draft.question), writing))
+        turns.append(turn.format(_question(draft.question), writing))
     if not turns:
         return _hint("Ask a question, then click any word of the answer to see where the model looked.")
     return Markup('<div class="scroll"><div class="turns">{}</div></div>').format(_join(turns))
@@ -69,9 +69,9 @@ def viewer(tab: Tab) -> Markup:
     frame = Markup('<div class="stage">{}</div><div class="caption">{}</div>')
     focus = tab.focus
     if isinstance(focus, WordAttention) and focus.answer in tab.chat:
-        return frame.format(focus.figure, _share(focus))
+        return frame.format(focus.figure, _map_caption(focus))
     if isinstance(focus, Answer) and focus in tab.chat and focus.has_regions:
-        return frame.format(focus.drawing, _regions(focus))
+        return frame.format(focus.drawing, _region_list(focus))
     if file := focus if isinstance(focus, Attachment) else next(reversed(tab.files), None):
         return frame.format(file.preview, Markup("<p><b>{}</b> {}</p>").format(file.name, _describe(file)))
     return _hint("Drop pictures or a video anywhere on the page, or pick an example.")
@@ -84,10 +84,12 @@ def comparison(tab: Tab) -> Markup:
     )
     cards = []
     for name, answer in zip(COLUMNS, tab.compared):
-        look = tab.focus if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
-        rows = _join(Markup("<dt>{}</dt><dd>{}</dd>").format(*row) for row in _rows(answer, tab.compared[0]))
-        figure, caption = (look.figure, _share(look)) if look else (answer.drawing, "")
-        cards.append(card.format(name, answer.question.text, figure, _text(tab, answer), caption, rows))
+        attention = tab.focus if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
+        rows = _join(
+            Markup("<dt>{}</dt><dd>{}</dd>").format(*row) for row in _card_rows(answer, tab.compared[0])
+        )
+        figure, caption = (attention.figure, _map_caption(attention)) if attention else (answer.drawing, "")
+        cards.append(card.format(name, answer.question.text, figure, _words(tab, answer), caption, rows))
     return _join(cards)
 
 
@@ -100,13 +102,13 @@ def python(script: str) -> Markup:
     ).format(script)
 
 
-def _asked(question: Question) -> Markup:
+def _question(question: Question) -> Markup:
     return Markup('<div class="asked">{}<p dir="auto">{}</p></div>').format(
         _join(file.thumbnail for file in question.files), question.text
     )
 
 
-def _answered(tab: Tab, answer: Answer) -> Markup:
+def _answer(tab: Tab, answer: Answer) -> Markup:
     result = answer.result
     facts = [_count(len(result.tokens), "token"), f"{result.timings['total']:.2f} s"]
     if seen := result.settings["media"]:
@@ -118,11 +120,11 @@ def _answered(tab: Tab, answer: Answer) -> Markup:
         '<div>{}<button class="facts" data-action="answer" data-key="{}" title="Show this answer in Python">'
         "{}</button></div>"
     ).format(
-        answer.key, answer.small_drawing, _text(tab, answer), answer.key, " · ".join(facts + _notes(answer))
+        answer.key, answer.small_drawing, _words(tab, answer), answer.key, " · ".join(facts + _notes(answer))
     )
 
 
-def _text(tab: Tab, answer: Answer) -> Markup:
+def _words(tab: Tab, answer: Answer) -> Markup:
     chosen = tab.focus.word if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
     button = Markup(
         '<span role="button" tabindex="0" aria-pressed="{}" data-action="look" data-key="{}" data-start="{}">'
@@ -140,22 +142,22 @@ def _text(tab: Tab, answer: Answer) -> Markup:
     return Markup('<p class="answer" dir="auto">{}</p>').format(_join(map(show, answer.words)))
 
 
-def _share(look: WordAttention) -> Markup:
+def _map_caption(attention: WordAttention) -> Markup:
     return Markup(
         '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
         "<b>{1:.1%}</b> on the picture</p>"
         '<p class="how">{2}</p>'
-    ).format(look.word.text.strip(), look.image_share, look.how)
+    ).format(attention.word.text.strip(), attention.image_share, attention.legend)
 
 
-def _regions(answer: Answer) -> Markup:
+def _region_list(answer: Answer) -> Markup:
     places = [(box.label, box.xyxy) for box in answer.result.boxes]
     marks = [*places, *((point.label, point.xy) for point in answer.result.points)]
     line = Markup("<p><b>{}</b> {} px</p>")
     return _join(line.format(label, ", ".join(f"{value:.0f}" for value in place)) for label, place in marks)
 
 
-def _rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
+def _card_rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
     """What took effect, and what came of it."""
     result, rows = answer.result, []
     for item in result.settings["media"]:

@@ -46,8 +46,8 @@ def channels_last(array: np.ndarray, name: str) -> np.ndarray:
     return array if last else np.moveaxis(array, -3, -1)
 
 
-def white_level(array: np.ndarray, name: str, *, whole_means_levels: bool = False) -> int:
-    """The value that stands for white. With `whole_means_levels`, floats of only 0 and 1 are nearly black."""
+def white_level(array: np.ndarray, name: str, *, integers_are_levels: bool = False) -> int:
+    """The value of white. With `integers_are_levels`, floats of only 0 and 1 are nearly black."""
     kind = array.dtype.kind
     if kind == "b":
         return 1
@@ -61,7 +61,7 @@ def white_level(array: np.ndarray, name: str, *, whole_means_levels: bool = Fals
             return 255
         whole = all((part == np.rint(part)).all() for part in array)
         if high <= 1.001:
-            return 255 if whole and whole_means_levels else 1
+            return 255 if whole and integers_are_levels else 1
         if whole:
             return 255
     raise InputError(

@@ -14,7 +14,7 @@ from workbench.media.images.colour import to_srgb
 from workbench.media.sources import formats, limits
 from workbench.media.sources.files import MediaFile, resolve
 
-_UPRIGHT = {
+_EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -45,14 +45,14 @@ def load_image(source: Any) -> Image.Image:
     source = resolve(source)
     if isinstance(source, MediaFile):
         with open_picture(source) as image:
-            return normalised(image, source.name, copy=False)
+            return to_upright_srgb(image, source.name, copy=False)
     if isinstance(source, Image.Image):
         name = str(getattr(source, "filename", "") or f"<PIL image of {source.width}x{source.height}>")
         with _decoding(name):
-            return normalised(source, name)
+            return to_upright_srgb(source, name)
     if arrays.is_array(source):
         name = arrays.array_name(source)
-        return normalised(_from_array(source, name), name)
+        return to_upright_srgb(_from_array(source, name), name)
     raise InputError(
         f"Cannot read a {type(source).__name__} as a picture. "
         "Give a path, a URL, bytes, a binary file, a PIL image or an array."
@@ -67,10 +67,10 @@ def open_picture(file: MediaFile) -> Iterator[Image.Image]:
         raise InputError(f"{file.name} is a video, not a picture. Pass it as a video.")
     with file.open() as stream, _decoding(file.name):
         # Image.open would apply Pillow's process-wide size limit, which is below a phone's 200 megapixels.
-        yield _opener(file_format, file.name)(stream, "")
+        yield _decoder_for(file_format, file.name)(stream, "")
 
 
-def normalised(image: Image.Image, name: str, *, copy: bool = True) -> Image.Image:
+def to_upright_srgb(image: Image.Image, name: str, *, copy: bool = True) -> Image.Image:
     """The current frame, upright and in sRGB, with no metadata that could be applied a second time."""
     limits.check_pixels(name, image.size)
     if _is_preview(image):
@@ -78,7 +78,7 @@ def normalised(image: Image.Image, name: str, *, copy: bool = True) -> Image.Ima
             f"{name} looks like a camera's raw file, of which only a preview can be read. Export it as JPEG."
         )
     image.load()
-    turn = _UPRIGHT.get(_orientation(image, name))
+    turn = _EXIF_TRANSPOSES.get(_orientation(image, name))
     result = to_srgb(image, name)
     if turn is not None:
         result = result.transpose(turn)
@@ -103,7 +103,7 @@ def _orientation(image: Image.Image, name: str) -> int:
         return 1
 
 
-def _opener(file_format: str, name: str) -> Any:
+def _decoder_for(file_format: str, name: str) -> Any:
     if file_format == "HEIF":
         try:
             from pillow_heif import HeifImageFile

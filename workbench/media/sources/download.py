@@ -40,7 +40,7 @@ def download(url: str, check_address: AddressCheck | None = None, max_bytes: int
     name = url_name(url)
     with _Connector(limits.DOWNLOAD_SECONDS.value, check_address) as connector:
         try:
-            body = _follow(url, name, connector, max_bytes)
+            body = _follow_redirects(url, name, connector, max_bytes)
         except InputError:
             if not connector.expired:
                 raise
@@ -55,10 +55,10 @@ def download(url: str, check_address: AddressCheck | None = None, max_bytes: int
     return body
 
 
-def _follow(url: str, name: str, connector: "_Connector", max_bytes: int | None) -> bytes:
+def _follow_redirects(url: str, name: str, connector: "_Connector", max_bytes: int | None) -> bytes:
     # Only these handlers: the default set would also open file: and ftp: URLs.
     opener = urllib.request.OpenerDirector()
-    opener.add_handler(_Handler(connector))
+    opener.add_handler(connector)
     if connector.check_address is None:
         opener.add_handler(urllib.request.ProxyHandler())
     for _ in range(_MAX_REDIRECTS + 1):
@@ -67,7 +67,7 @@ def _follow(url: str, name: str, connector: "_Connector", max_bytes: int | None)
             if response.status in (301, 302, 303, 307, 308) and location:
                 url = urljoin(url, location)
             elif response.status == 200:
-                return _body(response, name, max_bytes)
+                return _read_body(response, name, max_bytes)
             else:
                 raise ValueError(f"the server answered {response.status} {response.reason}")
     raise ValueError(f"it redirects more than {_MAX_REDIRECTS} times")
@@ -84,7 +84,7 @@ def _escaped(url: str) -> str:
     return urlunsplit((parts.scheme, parts.netloc, quote(parts.path, keep), quote(parts.query, keep), ""))
 
 
-def _body(response: http.client.HTTPResponse, name: str, max_bytes: int | None) -> bytes:
+def _read_body(response: http.client.HTTPResponse, name: str, max_bytes: int | None) -> bytes:
     def check(size: int) -> None:
         limits.check_held_bytes(name, size)
         if max_bytes is not None and size > max_bytes:
@@ -93,28 +93,31 @@ def _body(response: http.client.HTTPResponse, name: str, max_bytes: int | None) 
                 "Use smaller files, or raise the server's --max-download-bytes."
             )
 
-    promised = response.length or 0
-    check(promised)
+    stated_size = response.length or 0
+    check(stated_size)
     body = io.BytesIO()
     while chunk := response.read1(_CHUNK_BYTES):
         check(body.tell() + len(chunk))
         body.write(chunk)
-    if body.tell() < promised:
-        raise ValueError(f"it stopped after {body.tell():,} of {promised:,} bytes")
+    if body.tell() < stated_size:
+        raise ValueError(f"it stopped after {body.tell():,} of {stated_size:,} bytes")
     return body.getvalue()
 
 
-class _Connector:
+class _Connector(urllib.request.AbstractHTTPHandler):
     """Opens one download's sockets, and shuts them at its deadline.
 
-    A socket's own timeout restarts with every byte, so it would never stop a server that drips.
+    A socket's own timeout restarts with every byte, so it would never stop a server that trickles.
     """
 
+    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
+
     def __init__(self, seconds: float, check_address: AddressCheck | None) -> None:
+        super().__init__()
         self.check_address = check_address
         self._deadline = time.monotonic() + seconds
         self._sockets: list[socket.socket] = []
-        self._timer = threading.Timer(seconds, self._shut)
+        self._timer = threading.Timer(seconds, self._shut_sockets)
 
     def __enter__(self) -> "_Connector":
         self._timer.start()
@@ -148,18 +151,10 @@ class _Connector:
                 return opened
         raise failure
 
-    def _shut(self) -> None:
+    def _shut_sockets(self) -> None:
         for opened in self._sockets:
             with contextlib.suppress(OSError):
                 opened.shutdown(socket.SHUT_RDWR)
-
-
-class _Handler(urllib.request.AbstractHTTPHandler):
-    http_request = https_request = urllib.request.AbstractHTTPHandler.do_request_
-
-    def __init__(self, connector: _Connector) -> None:
-        super().__init__()
-        self._connector = connector
 
     def http_open(self, request: urllib.request.Request) -> http.client.HTTPResponse:
         def connection(host: str, **_: object) -> http.client.HTTPConnection:
@@ -168,7 +163,7 @@ class _Handler(urllib.request.AbstractHTTPHandler):
                 if request.type == "https"
                 else http.client.HTTPConnection(host)
             )
-            made._create_connection = self._connector.connect  # type: ignore[attr-defined]
+            made._create_connection = self.connect  # type: ignore[attr-defined]
             return made
 
         return self.do_open(connection, request)

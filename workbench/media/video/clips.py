@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media.images import arrays
-from workbench.media.images.loading import load_image, normalised, open_picture
+from workbench.media.images.loading import load_image, open_picture, to_upright_srgb
 from workbench.media.resize import resize_picture, thread_count
 from workbench.media.sources import limits
 from workbench.media.sources.files import MediaFile
@@ -22,8 +22,8 @@ from workbench.media.video.sampling import DEFAULT_FPS, Timeline
 Frames = Generator[np.ndarray, None, None]
 
 # Browsers show an animation's frame for 100 ms if it asks for 10 ms or less.
-_TOO_BRIEF_MS, _USUAL_MS = 10, 100
-_UNNOTICED_STRETCH = 1.05
+_IGNORED_UP_TO_MS, _DEFAULT_MS = 10, 100
+_STRETCH_TOLERANCE = 1.05
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def array_clip(source: Any, timeline: Timeline, presized: bool = False) -> Clip:
     size = array.shape[2], array.shape[1]
     limits.check_pixels(name, size)
     # One scale for all frames: a dark one alone would pass for 0..1.
-    white = arrays.white_level(array, name, whole_means_levels=presized)
+    white = arrays.white_level(array, name, integers_are_levels=presized)
 
     def frames(indices: Sequence[int]) -> Frames:
         for index in indices:
@@ -105,13 +105,13 @@ def to_rgb(frame: np.ndarray) -> np.ndarray:
     if frame.shape[-1] == 3:
         return frame
     return np.asarray(
-        normalised(Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame), "A frame")
+        to_upright_srgb(Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame), "A frame")
     )
 
 
 def is_distorted(stretch: float) -> bool:
     """Whether a picture that is made this many times as wide would look wrong."""
-    return max(stretch, 1 / stretch) > _UNNOTICED_STRETCH
+    return max(stretch, 1 / stretch) > _STRETCH_TOLERANCE
 
 
 def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
@@ -126,11 +126,11 @@ def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
     first = load(0)
 
     def frames(indices: Sequence[int]) -> Frames:
-        told = False
+        warned = False
         for index in indices:
             picture = load(index) if index else first
-            if not told and is_distorted(picture.width * first.height / (picture.height * first.width)):
-                told = True
+            if not warned and is_distorted(picture.width * first.height / (picture.height * first.width)):
+                warned = True
                 caution(
                     f"Frame {index} of the video is {picture.width}x{picture.height}, and is stretched to "
                     f"the shape of frame 0, {first.width}x{first.height}. "
@@ -149,20 +149,20 @@ def animation_clip(file: MediaFile) -> Clip:
             image.format in ("PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
         ):
             raise InputError(f"{file.name} is a still picture, not a video. Pass it as a picture.")
-        size = normalised(image, file.name).size
+        size = to_upright_srgb(image, file.name).size
         canvas = image.size
         for frame in ImageSequence.Iterator(image):
             if frame.size != canvas:
                 raise ValueError("a frame lies outside the picture")
             frame.load()
             stated = frame.info.get("duration", 0)
-            seconds.append((stated if stated > _TOO_BRIEF_MS else _USUAL_MS) / 1000)
+            seconds.append((stated if stated > _IGNORED_UP_TO_MS else _DEFAULT_MS) / 1000)
             limits.SOURCE_FRAMES.check(file.name, len(seconds), "Cut it shorter")
 
     def frames(indices: Sequence[int]) -> Frames:
         with open_picture(file) as image:
             for index in indices:
                 image.seek(index)
-                yield np.asarray(normalised(image, file.name))
+                yield np.asarray(to_upright_srgb(image, file.name))
 
     return Clip(file.name, size, Timeline.measured(np.cumsum([0, *seconds[:-1]]), seconds[-1]), frames)

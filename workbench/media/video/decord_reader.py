@@ -1,6 +1,6 @@
 """Decode chosen frames with decord, for comparison with pipelines built on it.
 
-decord trusts headers, and can hang or return the wrong frame without a word. So PyAV supplies the
+decord trusts headers, and can hang or silently return the wrong frame. So PyAV supplies the
 times, files of the kinds that decord misreads are refused, and two frames are compared with PyAV's.
 """
 
@@ -15,11 +15,11 @@ from workbench.media.sources import formats
 from workbench.media.sources.files import MediaFile
 from workbench.media.video.clips import Clip, Frames
 from workbench.media.video.container import Packets
-from workbench.media.video.pyav_reader import PacketsMislead, indexed_clip
+from workbench.media.video.pyav_reader import PacketMismatch, indexed_clip
 
 _CONTAINERS = ("mov", "matroska", "avi")
 # Mean difference in levels. Two FFmpeg versions round colours differently by less than this.
-_AGREEMENT = 2.0
+_TOLERANCE = 2.0
 
 
 def decord_clip(file: MediaFile, packets: Packets) -> Clip:
@@ -31,14 +31,14 @@ def decord_clip(file: MediaFile, packets: Packets) -> Clip:
         raise _refusal(file, "an edit list hides some of its frames")
     try:
         reference = indexed_clip(file, packets)
-    except PacketsMislead:
+    except PacketMismatch:
         raise _refusal(file, "its packets do not match its frames") from None
 
     def frames(indices: Sequence[int]) -> Frames:
         ends = sorted({indices[0], indices[-1]})
         try:
             expected = dict(zip(ends, reference.frames(ends), strict=True))
-        except PacketsMislead:
+        except PacketMismatch:
             raise _refusal(file, "its packets do not match its frames") from None
         for index, frame in zip(indices, _decode(file, indices, len(packets.pts))):
             if index in expected and not _agree(frame, expected[index]):
@@ -77,7 +77,7 @@ def _import_decord() -> Any:
 
 
 def _agree(frame: np.ndarray, expected: np.ndarray) -> bool:
-    return frame.shape == expected.shape and np.abs(frame.astype(np.int16) - expected).mean() <= _AGREEMENT
+    return frame.shape == expected.shape and np.abs(frame.astype(np.int16) - expected).mean() <= _TOLERANCE
 
 
 def _refusal(file: MediaFile, reason: str) -> InputError:

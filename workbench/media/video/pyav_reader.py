@@ -24,7 +24,7 @@ _HDR_TRANSFERS = {16: "PQ", 18: "HLG"}
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 
 
-class PacketsMislead(Exception):
+class PacketMismatch(Exception):
     """The frames that came out are not those that the packets promised."""
 
     def __init__(self, damage: str | None = None) -> None:
@@ -32,19 +32,19 @@ class PacketsMislead(Exception):
 
 
 def indexed_clip(file: MediaFile, packets: Packets) -> Clip:
-    """The clip as its packets describe it. This, and reading its frames, may raise PacketsMislead."""
+    """The clip as its packets describe it. This, and reading its frames, may raise PacketMismatch."""
     if packets.damage or not packets.timed:
-        raise PacketsMislead
+        raise PacketMismatch
     shown = np.flatnonzero(packets.shown)
-    places = shown[np.argsort(packets.pts[shown])]
-    with closing(_decode_places(file, packets, places[:1])) as decoded:
-        converter = _Converter(file.name, next(decoded), packets.pixel_aspect)
+    positions = shown[np.argsort(packets.pts[shown])]
+    with closing(_decode_at(file, packets, positions[:1])) as decoded:
+        converter = _FrameConverter(file.name, next(decoded), packets.pixel_aspect)
 
     def frames(indices: Sequence[int]) -> Frames:
-        with closing(_decode_places(file, packets, places[list(indices)])) as decoded:
+        with closing(_decode_at(file, packets, positions[list(indices)])) as decoded:
             yield from map(converter.pixels, decoded)
 
-    times = (packets.pts[places] - packets.pts[places[0]]) * packets.tick
+    times = (packets.pts[positions] - packets.pts[positions[0]]) * packets.tick
     timeline = Timeline.measured(times, packets.last_duration, packets.stated_rate)
     return Clip(file.name, converter.size, timeline, frames)
 
@@ -54,7 +54,7 @@ def decoded_clip(file: MediaFile, packets: Packets, damage: str | None) -> Clip:
     converter, found = None, []
     faults = [fault for fault in (packets.damage, damage) if fault]
     for frame in _decode_all(file, faults):
-        converter = converter or _Converter(file.name, frame, packets.pixel_aspect)
+        converter = converter or _FrameConverter(file.name, frame, packets.pixel_aspect)
         found.append(NO_TIME if frame.pts is None else frame.pts)
     if converter is None:
         raise InputError(f"{file.name} has no frame that can be decoded. Copy it again, or re-encode it.")
@@ -69,10 +69,10 @@ def decoded_clip(file: MediaFile, packets: Packets, damage: str | None) -> Clip:
                 if index in wanted:
                     yield pixels(frame)
 
-    return Clip(file.name, converter.size, _mended_timeline(np.array(found), packets), frames)
+    return Clip(file.name, converter.size, _repaired_timeline(np.array(found), packets), frames)
 
 
-def _mended_timeline(pts: np.ndarray, packets: Packets) -> Timeline:
+def _repaired_timeline(pts: np.ndarray, packets: Packets) -> Timeline:
     """Times for frames in the order they were decoded, when theirs may be missing, shuffled or reset."""
     step = 1 / (packets.stated_rate or _FALLBACK_RATE)
     if NO_TIME in pts:
@@ -83,41 +83,41 @@ def _mended_timeline(pts: np.ndarray, packets: Packets) -> Timeline:
     return Timeline.measured(times, packets.last_duration, packets.stated_rate)
 
 
-def _runs(packets: Packets, places: np.ndarray) -> list[list[int]]:
-    """The [first, last] stretches of packets that must be decoded to get the frames stored at `places`."""
+def _packet_ranges(packets: Packets, positions: np.ndarray) -> list[list[int]]:
+    """The [first, last] stretches of packets that must be decoded to get the frames stored at `positions`."""
     keys = np.flatnonzero(packets.key)
-    runs: list[list[int]] = []
-    for place in np.sort(places).tolist():
-        before = int(np.searchsorted(keys, place, "right")) - 1
-        # In an open group, a frame shown before its keyframe also leans on the group before.
-        if before >= 0 and packets.pts[keys[before]] > packets.pts[place]:
+    ranges: list[list[int]] = []
+    for position in np.sort(positions).tolist():
+        before = int(np.searchsorted(keys, position, "right")) - 1
+        # In an open group, a frame shown before its keyframe also depends on the group before.
+        if before >= 0 and packets.pts[keys[before]] > packets.pts[position]:
             before -= 1
         first = int(keys[before]) if before >= 0 else 0
-        if runs and first <= runs[-1][1] + 1:
-            runs[-1][1] = place
+        if ranges and first <= ranges[-1][1] + 1:
+            ranges[-1][1] = position
         else:
-            runs.append([first, place])
-    return runs
+            ranges.append([first, position])
+    return ranges
 
 
-def _decode_places(file: MediaFile, packets: Packets, places: np.ndarray) -> Generator[Any, None, None]:
-    """The frames stored at `places`, which are in order of time."""
-    runs, done = _runs(packets, places), 0
-    unbroken = [[0, int(places.max())]]
+def _decode_at(file: MediaFile, packets: Packets, positions: np.ndarray) -> Generator[Any, None, None]:
+    """The frames stored at `positions`, which are in order of time."""
+    ranges, done = _packet_ranges(packets, positions), 0
+    unbroken = [[0, int(positions.max())]]
     try:
-        with closing(_decode_exactly(file, runs, packets.pts[places].tolist())) as frames:
+        with closing(_decode_exactly(file, ranges, packets.pts[positions].tolist())) as frames:
             for frame in frames:
                 done += 1
                 yield frame
-    except PacketsMislead:
-        if runs == unbroken:
+    except PacketMismatch:
+        if ranges == unbroken:
             raise
         # Not every keyframe is a clean place to start: in open groups and rolling refresh, say.
-        yield from _decode_exactly(file, unbroken, packets.pts[places[done:]].tolist())
+        yield from _decode_exactly(file, unbroken, packets.pts[positions[done:]].tolist())
 
 
 def _decode_exactly(
-    file: MediaFile, runs: list[list[int]], expected: list[int]
+    file: MediaFile, ranges: list[list[int]], expected: list[int]
 ) -> Generator[Any, None, None]:
     """The frames with the `expected` times, each decoded without error."""
     wanted, count = set(expected), 0
@@ -126,35 +126,35 @@ def _decode_exactly(
 
         try:
             latest = NO_TIME
-            for frame in _decode_runs(stream, runs, wanted):
+            for frame in _decode_ranges(stream, ranges, wanted):
                 if frame.pts is None or frame.pts <= latest:
-                    raise PacketsMislead
+                    raise PacketMismatch
                 latest = frame.pts
                 if frame.pts in wanted:
                     if frame.pts != expected[count] or frame.is_corrupt:
-                        raise PacketsMislead
+                        raise PacketMismatch
                     count += 1
                     yield frame
         except av.FFmpegError as error:
-            raise PacketsMislead("some frames have errors, which the decoder hides") from error
+            raise PacketMismatch("some frames have errors, which the decoder hides") from error
     if count < len(expected):
-        raise PacketsMislead
+        raise PacketMismatch
 
 
-def _decode_runs(stream: Any, runs: list[list[int]], wanted: set[int]) -> Iterator[Any]:
+def _decode_ranges(stream: Any, ranges: list[list[int]], wanted: set[int]) -> Iterator[Any]:
     decoder = _decoder(stream)
     decoder.thread_type = "AUTO"
     decoder.options |= {"err_detect": "explode"}
-    # Only H.264 marks reliably the frames that no other leans on. AVI's times are in stored order.
+    # Only H.264 marks reliably the frames that no other depends on. AVI's times are in stored order.
     may_skip = decoder.name == "h264" and stream.container.format.name != "avi"
     packets = enumerate(packets_of(stream))
-    for first, last in runs:
-        for place, packet in packets:
-            if place >= first:
+    for first, last in ranges:
+        for position, packet in packets:
+            if position >= first:
                 if may_skip:
                     decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
                 yield from decoder.decode(packet)
-            if place == last:
+            if position == last:
                 break
         yield from decoder.decode(None)
         decoder.flush_buffers()
@@ -175,13 +175,13 @@ def _decode_all(file: MediaFile, faults: list[str]) -> Generator[Any, None, None
                 return []
 
         try:
-            # A flawed packet is decoded only if more follow. At the end, it is a frame cut in half.
-            flawed = None
+            # A corrupt packet is decoded only if more follow. At the end, it is a frame cut in half.
+            corrupt = None
             for packet in packets_of(stream):
-                if flawed is not None:
-                    yield from decode(flawed)
-                flawed = packet if packet.is_corrupt else None
-                if flawed is None:
+                if corrupt is not None:
+                    yield from decode(corrupt)
+                corrupt = packet if packet.is_corrupt else None
+                if corrupt is None:
                     yield from decode(packet)
         except av.FFmpegError:
             faults.append("reading stopped early")
@@ -200,7 +200,7 @@ def _decoder(stream: Any) -> Any:
     return decoder
 
 
-class _Converter:
+class _FrameConverter:
     """Turns decoded frames into upright RGB at the size of the first."""
 
     def __init__(self, name: str, first: Any, pixel_aspect: float) -> None:

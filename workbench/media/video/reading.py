@@ -16,8 +16,8 @@ from workbench.media.video.clips import Clip, animation_clip, array_clip, pictur
 from workbench.media.video.container import scan
 from workbench.media.video.decord_reader import decord_clip
 from workbench.media.video.frames import Video
-from workbench.media.video.pyav_reader import PacketsMislead, decoded_clip, indexed_clip
-from workbench.media.video.sampling import Sample, Timeline, sample_frames, thin_frames
+from workbench.media.video.pyav_reader import PacketMismatch, decoded_clip, indexed_clip
+from workbench.media.video.sampling import ChosenFrames, Timeline, sample_frames, subsample_frames
 from workbench.prompt import Kind
 
 T = TypeVar("T")
@@ -65,11 +65,11 @@ def resolve_video(source: Any) -> Any:
     return source if isinstance(source, list | tuple) else resolve(source)
 
 
-def sample_source(source: Any, clip: Clip, options: MediaOptions) -> Sample:
+def sample_source(source: Any, clip: Clip, options: MediaOptions) -> ChosenFrames:
     """Files are always sampled. Frames that the caller chose are kept, unless a setting says otherwise."""
     if isinstance(source, MediaFile):
         return sample_frames(clip.name, clip.timeline, options)
-    return thin_frames(clip.name, clip.timeline, options)
+    return subsample_frames(clip.name, clip.timeline, options)
 
 
 def with_clip(source: Any, options: MediaOptions, work: Callable[[Clip], T], *, presized: bool = False) -> T:
@@ -88,6 +88,6 @@ def with_clip(source: Any, options: MediaOptions, work: Callable[[Clip], T], *, 
         return work(decord_clip(source, packets))
     try:
         return work(indexed_clip(source, packets))
-    except PacketsMislead as mismatch:
+    except PacketMismatch as mismatch:
         damage = mismatch.damage
     return work(decoded_clip(source, packets, damage))

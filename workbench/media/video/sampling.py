@@ -28,15 +28,15 @@ class Timeline:
     ) -> "Timeline":
         """A header's rate is exact where timestamps are rounded, so it is used if they bear it out."""
         times = times - times[0]
-        if stated_rate and _keeps_time(times, stated_rate):
+        if stated_rate and _matches_rate(times, stated_rate):
             return cls(times, stated_rate)
-        if times[-1] > 0 and _keeps_time(times, rate := float((len(times) - 1) / times[-1])):
+        if times[-1] > 0 and _matches_rate(times, rate := float((len(times) - 1) / times[-1])):
             return cls(times, rate)
         return cls(times, len(times) / (float(times[-1] + last_duration) or 1 / DEFAULT_FPS))
 
     @property
-    def steady(self) -> bool:
-        return _keeps_time(self.times, self.rate)
+    def has_constant_rate(self) -> bool:
+        return _matches_rate(self.times, self.rate)
 
     @property
     def end(self) -> float:
@@ -44,7 +44,7 @@ class Timeline:
 
 
 @dataclass(frozen=True)
-class Sample:
+class ChosenFrames:
     indices: list[int]
     """Frames of the source, in order. One may come more than once."""
     fps: float
@@ -54,45 +54,45 @@ class Sample:
         return self.indices + self.indices[-1:] * (len(self.indices) % 2)
 
 
-def sample_frames(name: str, timeline: Timeline, options: MediaOptions) -> Sample:
+def sample_frames(name: str, timeline: Timeline, options: MediaOptions) -> ChosenFrames:
     """Frames of a file, spread evenly from first to last."""
-    span = _Span.of(name, timeline, options)
+    span = _FrameRange.of(name, timeline, options)
     if options.nframes is not None:
-        count = _count_asked(options.nframes, span.total)
+        count = _even_count(options.nframes, span.total)
     else:
         available = span.total
-        if not timeline.steady:
+        if not timeline.has_constant_rate:
             # A frame that stays on screen may be taken twice, up to the fastest rate in the video.
             gaps = np.diff(timeline.times[span.first : span.last + 1])
             available = max(available, int(span.seconds / gaps[gaps > 0].min(initial=math.inf)))
         count = _count_at_rate(name, span.seconds, available, options)
     limits.FRAMES.check(name, count or span.total, "Lower fps, nframes or max_frames")
-    if count is None or timeline.steady:
+    if count is None or timeline.has_constant_rate:
         return span.by_index(count)
     # The last frame may stay on screen for long, so go on to one step short of the end.
     final = max(timeline.times[span.last], span.start + span.seconds * (1 - 1 / count))
     on_screen = np.searchsorted(timeline.times, np.linspace(span.start, final, count) + _EPSILON) - 1
-    return Sample(on_screen.tolist(), count / span.seconds)
+    return ChosenFrames(on_screen.tolist(), count / span.seconds)
 
 
-def thin_frames(name: str, timeline: Timeline, options: MediaOptions) -> Sample:
+def subsample_frames(name: str, timeline: Timeline, options: MediaOptions) -> ChosenFrames:
     """Frames that the caller has chosen already: all of them, unless a setting asks for fewer."""
-    span = _Span.of(name, timeline, options)
+    span = _FrameRange.of(name, timeline, options)
     if options.nframes is not None:
-        return span.by_index(_count_asked(options.nframes, span.total))
+        return span.by_index(_even_count(options.nframes, span.total))
     if options.fps is None or options.fps >= span.rate:
         too_many = options.max_frames is not None and options.max_frames < span.total
         return span.by_index(_even_floor(options.max_frames or 0) if too_many else None)
     count = _count_at_rate(name, span.seconds, span.total, options)
-    if count is None or count == span.total or timeline.steady:
+    if count is None or count == span.total or timeline.has_constant_rate:
         return span.by_index(count)
     times = timeline.times[span.first : span.last + 1]
     nearest = np.searchsorted((times[:-1] + times[1:]) / 2, np.linspace(times[0], times[-1], count))
-    return Sample((span.first + nearest).tolist(), count / span.seconds)
+    return ChosenFrames((span.first + nearest).tolist(), count / span.seconds)
 
 
 @dataclass(frozen=True)
-class _Span:
+class _FrameRange:
     """The frames between video_start and video_end."""
 
     first: int
@@ -101,13 +101,13 @@ class _Span:
     rate: float
 
     @classmethod
-    def of(cls, name: str, timeline: Timeline, options: MediaOptions) -> "_Span":
+    def of(cls, name: str, timeline: Timeline, options: MediaOptions) -> "_FrameRange":
         times, rate = timeline.times, timeline.rate
         if options.video_start is None and options.video_end is None:
             return cls(0, len(times) - 1, float(times[0]), rate)
         start = max(options.video_start or 0, float(times[0]))
         end = min(options.video_end or math.inf, timeline.end)
-        if timeline.steady:
+        if timeline.has_constant_rate:
             first = math.ceil((start - times[0]) * rate)
             last = min(len(times) - 1, math.floor((end - times[0]) * rate))
         else:
@@ -128,22 +128,22 @@ class _Span:
     def seconds(self) -> float:
         return self.total / self.rate
 
-    def by_index(self, count: int | None) -> Sample:
+    def by_index(self, count: int | None) -> ChosenFrames:
         if count is None:
-            return Sample(list(range(self.first, self.last + 1)), self.rate)
+            return ChosenFrames(list(range(self.first, self.last + 1)), self.rate)
         import torch
 
         # In torch's float32, as qwen-vl-utils does it: float64 rounds some halves the other way.
         indices = torch.linspace(self.first, self.last, count, dtype=torch.float32, device="cpu")
-        return Sample(indices.round().long().tolist(), count / self.total * self.rate)
+        return ChosenFrames(indices.round().long().tolist(), count / self.total * self.rate)
 
 
-def _keeps_time(times: np.ndarray, rate: float) -> bool:
+def _matches_rate(times: np.ndarray, rate: float) -> bool:
     """Whether every frame is within half a frame of where this rate puts it."""
     return bool(np.abs((times - times[0]) * rate - np.arange(len(times))).max() < 0.5)
 
 
-def _count_asked(nframes: int, total: int) -> int | None:
+def _even_count(nframes: int, total: int) -> int | None:
     """The nearest even count, or None for every frame of a video that has too few."""
     count = max(1, round(nframes / 2) * 2)
     return None if max(count, nframes) > total else count

@@ -6,6 +6,7 @@ import asyncio
 import json
 import secrets
 import threading
+from collections.abc import Generator
 from dataclasses import replace
 from time import perf_counter
 
@@ -28,61 +29,58 @@ _HUNG_UP = 499  # as nginx logs it
 _UPLOAD_SECONDS = 120
 
 
-class Endpoint:
-    """A plain ASGI application, because it has to notice a hang-up at every stage, streaming or not."""
+class CompletionRequest:
+    """Awaited as a plain ASGI call, because it has to notice a hang-up at every stage, streaming or not."""
 
-    def __init__(self, service: Service, chat: bool) -> None:
-        self._service, self._chat = service, chat
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await _Exchange(self._service, self._chat, Request(scope, receive), send).run()
-
-
-class _Exchange:
-    def __init__(self, service: Service, chat: bool, request: Request, send: Send) -> None:
-        self._service, self._chat, self._request, self._send = service, chat, request, send
+    def __init__(self, service: Service, chat: bool, scope: Scope, receive: Receive, send: Send) -> None:
+        self._service, self._chat, self._request, self._send = service, chat, Request(scope, receive), send
         self._id = f"{'chatcmpl' if chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._arrived = perf_counter()
         self._abandoned = threading.Event()
         self._fetcher = Fetcher(service.settings, self._abandoned)
         self._streaming = False
-        self._notes: list[str] = []  # for the log
+        self._log_parts: list[str] = []
 
-    async def run(self) -> None:
+    def __await__(self) -> Generator[object, None, None]:
+        return self._run().__await__()
+
+    async def _run(self) -> None:
         status = 200
         try:
-            with self._service.admission():
-                await self._answer_unless_abandoned(await self._upload())
+            with self._service.request_slot():
+                await self._answer_unless_abandoned(await self._receive_body())
         except ClientDisconnect:
             status = _HUNG_UP
         except Exception as error:
             refusal = Refusal.of(error)
             status = refusal.status
-            self._notes.append(ascii(str(refusal)[:200]))
+            self._log_parts.append(ascii(str(refusal)[:200]))
             if self._streaming:
                 await self._send_events([refusal.body], last=True)
             else:
                 await self._respond(refusal.response())
         self._service.metrics.requests.labels(status).inc()
-        log.info("%s %d %.2f s %s", self._id, status, perf_counter() - self._arrived, " ".join(self._notes))
+        log.info(
+            "%s %d %.2f s %s", self._id, status, perf_counter() - self._arrived, " ".join(self._log_parts)
+        )
 
-    async def _upload(self) -> bytes:
-        headers, most = self._request.headers, self._service.settings.max_body_bytes
-        # A web page can post forms and plain text to any address, but needs leave to post JSON.
+    async def _receive_body(self) -> bytes:
+        headers, limit = self._request.headers, self._service.settings.max_body_bytes
+        # A web page can post forms and plain text to any address, but JSON only if CORS allows it.
         if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise Refusal(415, "The body must be JSON: send the header Content-Type: application/json.")
         too_large = Refusal(
             413,
-            f"The body is over {most:,} bytes: send media by URL, or raise --max-body-bytes.",
+            f"The body is over {limit:,} bytes: send media by URL, or raise --max-body-bytes.",
             code="request_too_large",
         )
-        if int(headers.get("content-length", 0)) > most:
+        if int(headers.get("content-length", 0)) > limit:
             raise too_large
         pieces, size = [], 0
         try:
             async with asyncio.timeout(_UPLOAD_SECONDS):
                 async for piece in self._request.stream():
-                    if (size := size + len(piece)) > most:
+                    if (size := size + len(piece)) > limit:
                         raise too_large
                     pieces.append(piece)
         except TimeoutError:
@@ -108,12 +106,13 @@ class _Exchange:
 
     async def _answer(self, data: bytes) -> None:
         service = self._service
-        body, queries = await service.on_worker(lambda: self._read(data))
+        body, queries = await service.on_worker(lambda: self._parse(data))
         cautions: list[str] = []
         runs = [await service.prepare(query, self._id, cautions) for query in queries]
-        self._notes += [ascii(message[:200]) for message in cautions]
-        shape = ChatReply if self._chat else TextReply
-        reply = shape(self._id, service.model_name(body.model), body, service.runtime.tokenizer, cautions)
+        self._log_parts += [ascii(message[:200]) for message in cautions]
+        reply_type = ChatReply if self._chat else TextReply
+        model = service.model_name(body.model)
+        reply = reply_type(self._id, model, body, service.runtime.tokenizer, cautions)
         runs = await self._generate(runs, reply if body.stream else None)
         if body.stream:
             await self._send_events(reply.closing(runs), last=True)
@@ -121,11 +120,11 @@ class _Exchange:
             content = await service.on_worker(lambda: _as_json(reply.whole(runs)))
             await self._respond(Response(content, media_type="application/json"))
 
-    def _read(self, data: bytes) -> tuple[Body, list[Query]]:
+    def _parse(self, data: bytes) -> tuple[Body, list[Query]]:
         """On a worker: this parses megabytes, and waits for downloads."""
         service = self._service
         body = ChatBody.read(data) if self._chat else TextBody.read(data)
-        self._notes += [f"user={name[:100]!a}" for name in (body.user, body.safety_identifier) if name]
+        self._log_parts += [f"user={name[:100]!a}" for name in (body.user, body.safety_identifier) if name]
         service.model_name(body.model)
         params = body.sampling(service.checkpoint_params)
         if isinstance(body, ChatBody):
@@ -148,7 +147,7 @@ class _Exchange:
             if runs := await generation.stop():
                 service.recent.add(self._id, runs, self._fetcher.video_bytes)
                 service.metrics.answered(runs, submitted_after, perf_counter() - self._arrived)
-                self._notes.append("tokens={prompt_tokens}+{completion_tokens}".format(**usage(runs)))
+                self._log_parts.append("tokens={prompt_tokens}+{completion_tokens}".format(**usage(runs)))
         return runs
 
     async def _respond(self, response: Response) -> None:

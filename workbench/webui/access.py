@@ -19,19 +19,17 @@ _ROUTES = re.compile(
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
 
 
-class Gate:
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+def guarded(app: ASGIApp) -> ASGIApp:
+    async def guarded_app(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_policy(message: Message) -> None:
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["content-security-policy"] = _POLICY
             await send(message)
 
         refusal = _refusal(scope["path"], Headers(scope=scope)) if scope["type"] == "http" else None
-        app = self._app if refusal is None else PlainTextResponse(refusal, 403)
-        await app(scope, receive, send_with_policy)
+        await (app if refusal is None else PlainTextResponse(refusal, 403))(scope, receive, send_with_policy)
+
+    return guarded_app
 
 
 def _refusal(path: str, headers: Headers) -> str | None:

@@ -16,9 +16,9 @@ import torch
 from tests.support import fake_vllm
 from tests.support.quantized import quantize
 from workbench import LLM
-from workbench.bench import cases, contenders, generation, isolation, preprocessing, rivals, rounds, shapes
+from workbench.bench import baselines, cases, generation, isolation, our_engine, preprocessing, rounds, shapes
 from workbench.cli import main
-from workbench.doctor import kernels
+from workbench.doctor import steps
 from workbench.layers.weight_loading import weight_loaders_of
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of
@@ -44,7 +44,7 @@ def tiny(tmp_path_factory):
 def bench(tiny, monkeypatch, capsys):
     """Runs the tiny shape in this process, beside a stand-in for vLLM. Gives the status, rows and notes."""
     monkeypatch.setattr(rounds, "Isolated", InProcess)
-    monkeypatch.setattr(contenders.Ours, "limits", lambda _: {"bandwidth": 1e10, "matmul": 1e11})
+    monkeypatch.setattr(our_engine.OurEngine, "limits", lambda _: {"bandwidth": 1e10, "matmul": 1e11})
     monkeypatch.setattr(fake_vllm, "__spec__", ModuleSpec("vllm", None))
     monkeypatch.setattr(fake_vllm, "ENGINES", [])
     monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
@@ -117,7 +117,7 @@ def test_every_case_gives_all_three_engines_the_same_work(bench, monkeypatch):
 
 
 def test_staggered_requests_share_no_cached_work(tiny):
-    ours = contenders.Ours(tiny, {"device": "cpu"})
+    ours = our_engine.OurEngine(tiny, {"device": "cpu"})
     workload = cases.Workload(["staggered"], [], 1, 1, 1, requests=3, answer_tokens=2)
     [work] = workload.works(generation._photo(), 1)
     with ours.llm:
@@ -128,26 +128,26 @@ def test_staggered_requests_share_no_cached_work(tiny):
 
 def test_only_steps_of_the_whole_batch_are_timed(tiny, monkeypatch):
     # The clocks count steps, and the batch takes several steps to prefill.
-    ours = contenders.Ours(tiny, {"device": "cpu", "max_num_batched_tokens": 32})
-    monkeypatch.setattr(contenders, "perf_counter", count().__next__)
+    ours = our_engine.OurEngine(tiny, {"device": "cpu", "max_num_batched_tokens": 32})
+    monkeypatch.setattr(our_engine, "perf_counter", count().__next__)
     monkeypatch.setitem(sys.modules, "vllm", fake_vllm)
     with ours.llm:
-        theirs = rivals.VLLM(ours.describe(), 100)
-        monkeypatch.setattr(rivals, "perf_counter", lambda: theirs.engine.steps)
+        theirs = baselines.VLLM(ours.describe(), 100)
+        monkeypatch.setattr(baselines, "perf_counter", lambda: theirs.engine.steps)
         for side in ours, theirs:
             assert side.decode(cases.random_prompts(4, 30), 5, cases.GREEDY)["step"] == 1
     assert not theirs.engine.has_unfinished_requests()
 
 
 def test_what_does_not_fit_is_reported_and_the_rest_go_on(bench, monkeypatch):
-    decode = rivals.Transformers.decode
+    decode = baselines.Transformers.decode
 
     def small_memory(self, prompts, *arguments):
         if len(prompts) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         return decode(self, prompts, *arguments)
 
-    monkeypatch.setattr(rivals.Transformers, "decode", small_memory)
+    monkeypatch.setattr(baselines.Transformers, "decode", small_memory)
     status, rows, notes = bench(
         "--quick --cases decode --batches 2 3 5 --max-num-seqs 4 --against transformers-float32 vllm"
     )
@@ -241,10 +241,8 @@ def test_the_doctor_verifies_four_bit_weights_against_a_copy(qwen_folder, tmp_pa
 
 
 def test_the_doctor_names_a_wrong_kernel(monkeypatch, capsys):
-    select = kernels.select_ops
-    monkeypatch.setattr(
-        kernels, "select_ops", lambda *a, **k: replace(select(*a, **k), quick_gelu=lambda x: x)
-    )
+    select = steps.select_ops
+    monkeypatch.setattr(steps, "select_ops", lambda *a, **k: replace(select(*a, **k), quick_gelu=lambda x: x))
     assert main(["doctor"]) == 1
     assert {line.split()[0] for line in capsys.readouterr().out.splitlines() if "FAILED" in line} == {
         "quick_gelu"

@@ -1,1 +1,1 @@
-"""`workbench bench`: our engine beside others, turn about in one run."""
+"""`workbench bench`: our engine beside others, taking turns in one run."""

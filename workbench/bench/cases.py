@@ -32,7 +32,7 @@ Figures = dict[str, float]
 
 @dataclass(frozen=True)
 class Work:
-    """One timed call: a method that every contender has, with its arguments."""
+    """One timed call: a method that every engine has, with its arguments."""
 
     name: str
     method: str
@@ -55,24 +55,29 @@ class Workload:
         """Enough to compile every kernel on a CPU."""
         return Workload(self.cases, self.batches, 2, 4, 4, 2, 2, 2)
 
+    def decodes(self) -> Iterator[tuple[str, str, int, int]]:
+        """The row's label, the work's name, the batch and the prompts' length of each timed decode."""
+        for case in "decode", "sampling":
+            for batch in self.batches if case in self.cases else ():
+                yield f"{case.title()}, batch {batch}", f"{case} at batch {batch}", batch, self.text_tokens
+        if "long-context" in self.cases:
+            yield f"Decode after {self.long_tokens:,} tokens", "long context", 1, self.long_tokens
+
     def works(self, photo: Image, turn: int) -> Iterator[Work]:
-        """Those that fill the KV cache come early, since its growth drops the graphs that others record."""
+        """Work that fills the KV cache comes early, because growing the cache drops recorded graphs."""
         if "first-token" in self.cases:
-            picture = _marked(photo, turn, 0)
+            picture = _uncached(photo, turn, 0)
             yield Work("first token", "first_token", (picture, QUESTION))
             yield Work("second question", "first_token", (picture, SECOND_QUESTION, False), only_ours=True)
-        for case, sampling in ("decode", GREEDY), ("sampling", SAMPLED):
-            for batch in self.batches if case in self.cases else ():
-                prompts = random_prompts(batch, self.text_tokens)
-                yield Work(f"{case} at batch {batch}", "decode", (prompts, self.steps, sampling))
-        if "long-context" in self.cases:
-            yield Work("long context", "decode", (random_prompts(1, self.long_tokens), self.steps, GREEDY))
+        for _, name, batch, length in self.decodes():
+            sampling = SAMPLED if name.startswith("sampling") else GREEDY
+            yield Work(name, "decode", (random_prompts(batch, length), self.steps, sampling))
         if "staggered" in self.cases:
             # With a system prompt of its own, a request shares not even its first page with another.
-            requests = [(_marked(photo, turn, n + 2), f"{n:02}") for n in range(self.requests)]
+            requests = [(_uncached(photo, turn, n + 2), f"{n:02}") for n in range(self.requests)]
             yield Work("staggered", "staggered", (requests, self.answer_tokens))
         if "attention-map" in self.cases:
-            yield Work("attention map", "attention_map", (_marked(photo, turn, 1), self.map_tokens), True)
+            yield Work("attention map", "attention_map", (_uncached(photo, turn, 1), self.map_tokens), True)
 
 
 def random_prompts(count: int, length: int) -> list[list[int]]:
@@ -90,7 +95,7 @@ def staggered_figures(first_tokens: Sequence[float], seconds: float, written: in
     return {"token": seconds / written, "p50": p50, "p95": p95, "prompt_tokens": read}
 
 
-def _marked(photo: Image, turn: int, index: int) -> Image:
+def _uncached(photo: Image, turn: int, index: int) -> Image:
     """A picture that no cache has seen. vLLM keeps encoded pictures whatever its settings."""
     marked = photo.copy()
     marked.putpixel((0, 0), (turn % 256, turn // 256, index))

@@ -11,6 +11,7 @@ from PIL import Image
 
 from workbench import samples
 from workbench.bench import report
+from workbench.bench.baselines import VLLM, Transformers
 from workbench.bench.cases import (
     BATCHES,
     CASES,
@@ -21,15 +22,14 @@ from workbench.bench.cases import (
     Work,
     Workload,
 )
-from workbench.bench.contenders import Ours
-from workbench.bench.rivals import VLLM, Transformers
+from workbench.bench.our_engine import OurEngine
 from workbench.bench.rounds import Side, check_same_prompts, closing_all, take_turns
 from workbench.bench.table import Table
 from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.media import load_image
 
-RIVALS = ("transformers-float32", "transformers-bfloat16", "transformers-float16", "vllm")
+BASELINES = ("transformers-float32", "transformers-bfloat16", "transformers-float16", "vllm")
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Options:
 
 
 def check_rivals(against: Sequence[str]) -> None:
-    check_names("engine to compare with", against, RIVALS)
+    check_names("engine to compare with", against, BASELINES)
     if "vllm" in against and not find_spec("vllm"):
         raise InputError("vLLM is not installed: install it, or leave it out of --against.")
 
@@ -65,11 +65,11 @@ def compare(
     model: str, settings: Mapping[str, Any], against: Sequence[str] | None, options: Options
 ) -> Table:
     """The first of `against` is the base of the ratios."""
-    ours = Side("workbench", True, Ours, model, options.settings(settings))
+    ours = Side("workbench", True, OurEngine, model, options.settings(settings))
     with closing_all([ours]):
         facts, workload, picture_tokens = _prepare(ours, options)
         costs = ours.process().call("costs", _photo(), QUESTION)
-        names = default_rivals(facts, options.quick) if against is None else dict.fromkeys(against)
+        names = default_baselines(facts, options.quick) if against is None else dict.fromkeys(against)
         longest = max(workload.long_tokens, picture_tokens + workload.answer_tokens) + workload.steps
         sides = [ours] + [
             Side(name, False, VLLM, facts, longest)
@@ -99,7 +99,7 @@ def compare(
 def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], options: Options) -> Table:
     """Our engine on both sides: a 4-bit checkpoint, and one of the same shape in 16 bits."""
     models = {"4 bits": packed, "16 bits": plain}
-    sides = [Side(name, True, Ours, model, options.settings(settings)) for name, model in models.items()]
+    sides = [Side(name, True, OurEngine, model, options.settings(settings)) for name, model in models.items()]
     with closing_all(sides):
         facts, workload, picture_tokens = _prepare(sides[0], options)
         _measure(sides, workload, options.rounds, _on_card(facts), limits=False)
@@ -111,7 +111,7 @@ def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], options
     )
 
 
-def default_rivals(facts: Mapping[str, Any], quick: bool) -> list[str]:
+def default_baselines(facts: Mapping[str, Any], quick: bool) -> list[str]:
     """A quick run leaves out those that take minutes: bfloat16 on a CPU, and vLLM's compilation."""
     if facts["device"] == "cpu":
         dtypes = ["float32"] if quick else ["float32", "bfloat16"]

@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import psutil
 
@@ -28,7 +28,7 @@ class ProcessDiedError(DoesNotFitError):
     pass
 
 
-class Isolated:
+class Isolated(AbstractContextManager["Isolated"]):
     """An object built and called in a fresh process, which idles between calls."""
 
     def __init__(self, name: str, build: Callable[..., Any], *arguments: Any) -> None:
@@ -51,9 +51,6 @@ class Isolated:
         with suppress(RuntimeError):  # the process has died, or was closed before
             self._pool.submit(_close)
         self._pool.shutdown()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

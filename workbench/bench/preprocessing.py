@@ -36,11 +36,11 @@ class OurReader:
         self.read(kind, path)
         return perf_counter() - began
 
-    def save_pixels(self, kind: Kind, path: str, out: Path) -> None:
-        np.save(out, self.read(kind, path))
+    def pixels(self, kind: Kind, path: str) -> Any:
+        return np.asarray(self.read(kind, path))
 
 
-class TheirReader(OurReader):
+class QwenUtilsReader(OurReader):
     def __init__(self, folder: str) -> None:
         from transformers import AutoProcessor
 
@@ -52,9 +52,9 @@ class TheirReader(OurReader):
             return self.processor.image_processor(images, do_resize=False, return_tensors="pt")
         return self.processor.video_processor(videos, do_resize=False, return_tensors="pt")
 
-    def save_pixels(self, kind: Kind, path: str, out: Path) -> None:
+    def pixels(self, kind: Kind, path: str) -> Any:
         images, videos = self._resized(kind, path)
-        np.save(out, np.array(images) if images else videos[0].permute(0, 2, 3, 1).byte().numpy())
+        return np.array(images) if images else videos[0].permute(0, 2, 3, 1).byte().numpy()
 
     def _resized(self, kind: Kind, path: str) -> tuple[Any, Any]:
         from qwen_vl_utils import process_vision_info
@@ -66,16 +66,8 @@ def compare(metadata: Path, scratch: Path, rounds: int, seconds: int = 60) -> Ta
     """`metadata` is a Qwen2-VL folder, whose weights are not needed."""
     if not (find_spec("qwen_vl_utils") and find_spec("decord")):
         raise InputError("This compares with qwen-vl-utils: pip install qwen-vl-utils decord torchvision.")
-    header = [
-        "Work",
-        "workbench (s)",
-        "Base (s)",
-        "Ratio",
-        "workbench (GiB)",
-        "Base (GiB)",
-        "Largest difference",
-    ]
-    table = Table("From a file to model input", header)
+    times, memory = ([f"workbench ({unit})", f"Base ({unit})"] for unit in ("s", "GiB"))
+    table = Table("From a file to model input", ["Work", *times, "Ratio", *memory, "Largest difference"])
     jpeg, clip = _write_files(scratch, seconds)
     works = [
         ("A 3840x2160 JPEG, full budget", "image", jpeg),
@@ -84,23 +76,18 @@ def compare(metadata: Path, scratch: Path, rounds: int, seconds: int = 60) -> Ta
     for work, kind, path in works:
         with (
             Isolated("workbench", OurReader, str(metadata)) as ours,
-            Isolated("base", TheirReader, str(metadata)) as base,
+            Isolated("base", QwenUtilsReader, str(metadata)) as base,
         ):
             turns = [[side.call("time", kind, str(path)) for side in (ours, base)] for _ in range(rounds + 1)]
             peaks = [side.peak_bytes() / 2**30 for side in (ours, base)]
-            ours.call("save_pixels", kind, str(path), scratch / "ours.npy")
-            base.call("save_pixels", kind, str(path), scratch / "base.npy")
-        frames = zip(
-            *(np.load(scratch / name, mmap_mode="r") for name in ("ours.npy", "base.npy")), strict=True
-        )
+            frames = zip(*(side.call("pixels", kind, str(path)) for side in (ours, base)), strict=True)
         difference = max(int(np.abs(a.astype(np.int16) - b).max()) for a, b in frames)
         mine, theirs = map(median, zip(*turns[1:]))
         table.rows.append([work, mine, theirs, f"{theirs / mine:.1f}x", *peaks, f"{difference} levels"])
     table.notes.append(
-        f"Medians of {rounds} rounds; memory is each process's peak. The base is qwen-vl-utils with "
-        "decord, then "
-        "transformers' processor, which also normalises on the CPU; workbench does that in the vision tower. "
-        f"The clip is H.264 at 30 fps and {clip.stat().st_size * 8 / seconds / 1e6:.1f} Mbit/s."
+        f"Medians of {rounds} rounds; memory is each process's peak. The base is qwen-vl-utils with decord, "
+        "then transformers' processor, which also normalises on the CPU; workbench does that in the vision "
+        f"tower. The clip is H.264 at 30 fps and {clip.stat().st_size * 8 / seconds / 1e6:.1f} Mbit/s."
     )
     return table
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from workbench.bench.cases import ARRIVAL_GAP, SAMPLED, Figures, Workload
 from workbench.bench.rounds import Side
+from workbench.bench.table import Cell
 
-Cell = str | float | None
 FIRST_TOKEN, SECOND_QUESTION = "First token (s)", "Second question, first token (s)"
 
 
@@ -19,10 +19,10 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
     def row(label: str, work: str, figure: str, per: float | None = None) -> list[Cell]:
         return _row(label, [side.figure(work, figure) for side in sides], per)
 
-    def of_ours(work: str, figure: str) -> list[Cell]:
+    def our_cells(work: str, figure: str) -> list[Cell]:
         return [side.figure(work, figure) if side.ours else None for side in sides]
 
-    decodes = list(_decodes(workload))
+    decodes = list(workload.decodes())
     rates = {label: row(f"{label} (tok/s)", work, "step", batch) for label, work, batch, _ in decodes}
     found = [rates.pop(label) for label, work, *_ in decodes if work.startswith("decode")]
     if "first-token" in cases:
@@ -38,10 +38,10 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
         found.append(row("Staggered pictures (tok/s)", "staggered", "token", per=1))
         found += [row(f"Staggered pictures, first token, {p} (s)", "staggered", p) for p in ("p50", "p95")]
     for label, work, *_ in decodes:
-        times = [1000 * cell if isinstance(cell, float) else cell for cell in of_ours(work, "host")]
+        times = [1000 * cell if isinstance(cell, float) else cell for cell in our_cells(work, "host")]
         found.append(_row(f"Host time per step: {label.lower()} (ms)", times))
     if "attention-map" in cases:
-        maps, answers = of_ours("attention map", "map"), of_ours("attention map", "answer")
+        maps, answers = our_cells("attention map", "map"), our_cells("attention map", "answer")
         percents = [
             100 * one / whole if isinstance(one, float) and isinstance(whole, float) else one
             for one, whole in zip(maps, answers)
@@ -55,10 +55,10 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
 
 
 def shares(ours: Side, workload: Workload, costs: tuple[int, int, int], limits: Figures) -> dict[str, str]:
-    """By row, how much of the machine's limit our engine reached. `costs` is from `Ours.costs`."""
+    """By row, how much of the machine's limit our engine reached. `costs` is from `OurEngine.costs`."""
     step_bytes, kv_bytes, operations = costs
     found = {}
-    for label, work, batch, length in _decodes(workload):
+    for label, work, batch, length in workload.decodes():
         if isinstance(step := ours.figure(work, "step"), float):
             read = (step_bytes + batch * length * kv_bytes) / step
             found[f"{label} (tok/s)"] = f"{read / limits['bandwidth']:.0%} of bandwidth"
@@ -88,15 +88,6 @@ def notes(sides: Sequence[Side], workload: Workload, rounds: int, picture_tokens
             problems[side.name, cell, reason].append(work)
     reasons = [f"{name}, {', '.join(works)}: {cell}. {why}" for (name, cell, why), works in problems.items()]
     return [" ".join(method), *reasons]
-
-
-def _decodes(workload: Workload) -> Iterator[tuple[str, str, int, int]]:
-    """The label, the work's name, the batch and the prompts' length of each timed decode."""
-    for case in "decode", "sampling":
-        for batch in workload.batches if case in workload.cases else ():
-            yield f"{case.title()}, batch {batch}", f"{case} at batch {batch}", batch, workload.text_tokens
-    if "long-context" in workload.cases:
-        yield f"Decode after {workload.long_tokens:,} tokens", "long context", 1, workload.long_tokens
 
 
 def _row(label: str, costs: Sequence[Cell], per: float | None = None) -> list[Cell]:

@@ -83,12 +83,13 @@ def take_turns(sides: Sequence[Side], workload: Workload, photo: Image, rounds: 
         for work in works:
             for side in sides:
                 figures = side.run(work)
-                if figures and turn:
+                if not figures:
+                    continue
+                if turn:
                     side.figures[work.name].append(figures)
                 # A run that is cut short thus leaves its figures, and a slow one is not taken for hung.
-                shown = ", ".join(f"{name} {value:.4g}" for name, value in (figures or {}).items() if turn)
-                if figures:
-                    print(f"  {side.name}, {work.name}: {shown or 'done'}", file=sys.stderr)
+                shown = ", ".join(f"{name} {value:.4g}" for name, value in figures.items())
+                print(f"  {side.name}, {work.name}: {shown if turn else 'done'}", file=sys.stderr)
     for side in sides:
         side.read_peak()
 

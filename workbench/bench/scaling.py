@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from workbench.bench.cases import random_prompts
-from workbench.bench.contenders import Ours
 from workbench.bench.isolation import Isolated
+from workbench.bench.our_engine import OurEngine
 from workbench.bench.table import Table
 
 
-class Scaled(Ours):
+class ScalingEngine(OurEngine):
     def context(self, tokens: int, steps: int) -> float:
         return self.decode(random_prompts(1, tokens), steps)["step"]
 
@@ -30,24 +30,15 @@ class Scaled(Ours):
 
 
 def measure(model: str, settings: Mapping[str, Any], steps: int) -> Table:
-    header = [
-        "Work",
-        "Usual",
-        "Ten times",
-        "Usual (s)",
-        "Ten times (s)",
-        "Growth",
-        "Usual (GiB)",
-        "Ten times (GiB)",
-    ]
-    table = Table("Ten times the job", header)
+    times, peaks = ([f"Usual ({unit})", f"Ten times ({unit})"] for unit in ("s", "GiB"))
+    table = Table("Ten times the job", ["Work", "Usual", "Ten times", *times, "Growth", *peaks])
     settings = {"max_num_seqs": 80, "max_num_batched_tokens": 2048, **settings}
     for work, method, usual in (
         ("A decode step, by tokens of context", "context", 300),
         ("A decode step, by batch", "batch", 8),
         ("First token, by frames of 224x224", "frames", 4),
     ):
-        with Isolated("workbench", Scaled, model, settings) as side:
+        with Isolated("workbench", ScalingEngine, model, settings) as side:
             side.call(method, 2, 2)
             (short, low), (long, high) = (
                 (side.call(method, size, steps), side.peak_bytes() / 2**30) for size in (usual, 10 * usual)

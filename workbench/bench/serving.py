@@ -10,7 +10,6 @@ import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -25,13 +24,6 @@ from workbench.errors import EngineError, InputError
 from workbench.samples import scenes
 
 _TIMEOUT_SECONDS = 3600
-
-
-@dataclass(frozen=True)
-class _Timing:
-    first_token: float
-    last_token: float
-    usage: dict[str, Any]
 
 
 def measure_serving(
@@ -109,7 +101,8 @@ def _body(side: int, max_tokens: int) -> bytes:
     return json.dumps(request).encode()
 
 
-def _timed(base_url: str, body: bytes) -> _Timing:
+def _timed(base_url: str, body: bytes) -> dict[str, float]:
+    """The counts of tokens, and the seconds to the first token, for each later one, and to the last."""
     address = urlsplit(base_url)
     path = f"{address.path.rstrip('/')}/chat/completions"
     arrivals, usage = [], None
@@ -129,25 +122,22 @@ def _timed(base_url: str, body: bytes) -> _Timing:
                     arrivals.append(perf_counter() - began)
     if usage is None:
         raise EngineError("The server ended a stream early.")
-    return _Timing(arrivals[0], arrivals[-1], usage)
+    return {
+        "prompt_tokens": usage["prompt_tokens"],
+        "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+        "output_tokens": usage["completion_tokens"],
+        "first_token": arrivals[0],
+        "per_token": (arrivals[-1] - arrivals[0]) / (usage["completion_tokens"] - 1),
+        "latency": arrivals[-1],
+    }
 
 
-def _summary(timings: Sequence[_Timing], seconds: float) -> dict[str, Any]:
-    written = sum(timing.usage["completion_tokens"] for timing in timings)
-    row = {
-        "requests": len(timings),
-        "seconds": seconds,
-        "prompt_tokens": sum(timing.usage["prompt_tokens"] for timing in timings),
-        "cached_tokens": sum(timing.usage["prompt_tokens_details"]["cached_tokens"] for timing in timings),
-        "output_tokens": written,
-        "requests_per_s": len(timings) / seconds,
-        "output_tokens_per_s": written / seconds,
-    }
-    spent = {
-        "first_token": [timing.first_token for timing in timings],
-        "per_token": [(t.last_token - t.first_token) / (t.usage["completion_tokens"] - 1) for t in timings],
-        "latency": [timing.last_token for timing in timings],
-    }
-    for name, values in spent.items():
+def _summary(timings: Sequence[dict[str, float]], seconds: float) -> dict[str, float]:
+    row = {"requests": len(timings), "seconds": seconds}
+    for name in "prompt_tokens", "cached_tokens", "output_tokens":
+        row[name] = sum(timing[name] for timing in timings)
+    row |= {f"{name}_per_s": row[name] / seconds for name in ("requests", "output_tokens")}
+    for name in "first_token", "per_token", "latency":
+        values = [timing[name] for timing in timings]
         row |= {f"{name}_p{rank}_ms": 1000 * float(np.percentile(values, rank)) for rank in (50, 95)}
     return row

@@ -7,17 +7,14 @@ from itertools import product
 from time import perf_counter
 from typing import Any
 
-import torch
-from PIL.Image import Image
-
 from workbench import samples
+from workbench.bench.baselines import Transformers
 from workbench.bench.table import Table
 from workbench.checks import check_int
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.media import load_image
 from workbench.models.loading.checkpoint import LAPTOP_MODEL
-from workbench.runtime.core import Runtime
 
 PROMPTS = (
     "Describe the picture.",
@@ -25,7 +22,6 @@ PROMPTS = (
     "What is in the background?",
     "Write a caption for this photo.",
 )
-TILES_A_SIDE = (1, 2)  # the budgets: one tile, and four with their overview
 TEMPERATURES = (0.0, 0.7, 1.0)
 
 
@@ -37,28 +33,36 @@ def time_sweep(
     Both start loaded and warm, with nothing cached, and write exactly `new_tokens` tokens in every cell.
     `settings` go to `LLM`. The model is SmolVLM, or another Idefics3.
     """
+    from transformers import AutoProcessor
+
     new_tokens = check_int("new_tokens", new_tokens, 1)
     picture = load_image(samples.photo("astronaut"))
     with LLM(model, **(settings or {})) as llm:
-        runtime = llm._runtime
-        if runtime.family.checkpoint.config["model_type"] not in ("idefics3", "smolvlm"):
+        checkpoint, facts = llm._runtime.family.checkpoint, llm._runtime.describe()
+        if checkpoint.config["model_type"] not in ("idefics3", "smolvlm"):
             raise InputError(f"The sweep benchmark counts its budgets in tiles: use {LAPTOP_MODEL}.")
-        loop = _Loop(runtime, picture)
+        processor = AutoProcessor.from_pretrained(checkpoint.folder)
+        loop = Transformers(facts | {"folder": checkpoint.folder, "media": {}}, facts["dtype"], processor)
+        tile = checkpoint.config["vision_config"]["image_size"]
+        # The budgets, as max_pixels and as the processor's options: one tile, and four with their overview.
+        budgets: dict[int, dict[str, Any]] = {
+            tile**2: {"do_image_splitting": False},
+            (2 * tile) ** 2: {"size": {"longest_edge": 2 * tile}},
+        }
         fixed: dict[str, Any] = {"seed": 0, "ignore_eos": True, "use_tqdm": False}
-        llm.sweep(picture, list(PROMPTS), max_pixels=loop.tile**2, max_tokens=2, **fixed)
-        loop.answer(PROMPTS[0], 1, 0.0, 2)
+        llm.sweep(picture, list(PROMPTS), max_pixels=tile**2, max_tokens=2, **fixed)
+        loop.answer(picture, PROMPTS[0], budgets[tile**2], 0.0, 2)
         llm.reset_prefix_cache()
 
-        budgets = [(side * loop.tile) ** 2 for side in TILES_A_SIDE]
         began = perf_counter()
         sweep = llm.sweep(
-            picture, PROMPTS, max_pixels=budgets, temperature=TEMPERATURES, max_tokens=new_tokens, **fixed
+            picture, PROMPTS, max_pixels=[*budgets], temperature=TEMPERATURES, max_tokens=new_tokens, **fixed
         )
         ours = perf_counter() - began
 
-        grid = list(product(PROMPTS, TILES_A_SIDE, TEMPERATURES))
+        grid = list(product(PROMPTS, budgets.values(), TEMPERATURES))
         began = perf_counter()
-        answers = [loop.answer(*cell, new_tokens) for cell in grid]
+        answers = [loop.answer(picture, prompt, tiling, t, new_tokens) for prompt, tiling, t in grid]
         theirs = perf_counter() - began
 
         cells: list[Any] = list(sweep)
@@ -67,7 +71,7 @@ def time_sweep(
                 raise EngineError("The sweep and the loop did different work, so their times do not compare.")
         greedy = [cell.token_ids == ids for cell, (_, ids), (*_, t) in zip(cells, answers, grid) if t == 0]
         return {
-            **{name: runtime.describe()[name] for name in ("model", "device", "dtype")},
+            **{name: facts[name] for name in ("model", "device", "dtype")},
             "cells": len(grid),
             "new_tokens": new_tokens,
             "prompt_tokens": sum(len(prompt_ids) for prompt_ids, _ in answers),
@@ -87,33 +91,3 @@ def as_table(figures: Mapping[str, Any]) -> Table:
         "{greedy_cells_equal} of the {greedy_cells} greedy cells had the same tokens on both sides."
     )
     return Table("A sweep on {model}, in {dtype}".format(**figures), header, [row], [note.format(**figures)])
-
-
-class _Loop:
-    """One `generate` call per cell, in the dtype that our engine computes in."""
-
-    def __init__(self, runtime: Runtime, picture: Image) -> None:
-        import transformers as hf
-
-        folder = runtime.family.checkpoint.folder
-        self._processor = hf.AutoProcessor.from_pretrained(folder)
-        model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=runtime.precision.compute)
-        model.generation_config.eos_token_id = None
-        self._model, self._picture = model.to(runtime.device), picture
-        self.tile: int = runtime.family.checkpoint.config["vision_config"]["image_size"]
-
-    @torch.inference_mode()
-    def answer(self, prompt: str, side: int, temperature: float, tokens: int) -> tuple[list[int], list[int]]:
-        """The ids of the prompt and of the answer."""
-        messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": prompt}]}]
-        text = self._processor.apply_chat_template(messages, add_generation_prompt=True)
-        tiling = {"size": {"longest_edge": side * self.tile}} if side > 1 else {"do_image_splitting": False}
-        batch = self._processor(text=[text], images=[[self._picture]], return_tensors="pt", **tiling)
-        sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {}
-        [ids] = self._model.generate(
-            **batch.to(self._model.device, self._model.dtype),
-            **{"do_sample": False} | sampling,
-            max_new_tokens=tokens,
-        ).tolist()
-        length = batch["input_ids"].shape[1]
-        return ids[:length], ids[length:]

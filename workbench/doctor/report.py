@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from workbench.doctor.processes import FAILED, NOT_RUN, PASSED, UNFINISHED, Check, Outcome
 
 # A GitHub comment holds 65,536 characters.
-_MOST_OUTPUT, _MOST_OF_ONE = 50_000, 8_000
+_MAX_TOTAL_CHARS, _MAX_CHECK_CHARS = 50_000, 8_000
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Report:
         parts += ["## Environment", _fenced(self.environment)]
         shown = [(outcome, text) for outcome in listed if (text := _worth_showing(outcome))]
         for outcome, text in shown:
-            room = min(_MOST_OF_ONE, _MOST_OUTPUT // len(shown))
+            room = min(_MAX_CHECK_CHARS, _MAX_TOTAL_CHARS // len(shown))
             tail = text if len(text) <= room else "[earlier output left out]\n" + text[-room:]
             parts += [f"## {outcome.check.name}: {outcome.status}", _fenced(tail)]
         return "\n\n".join(parts) + "\n"

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from workbench import samples
-from workbench.doctor.kernels import check_kernels
 from workbench.doctor.processes import CANNOT_RUN
 from workbench.errors import InputError
 from workbench.grounding import iou
@@ -17,8 +16,10 @@ from workbench.inspect.attention.combine import on_box
 from workbench.llm import LLM
 from workbench.result import Result
 from workbench.samples import scenes
+from workbench_kernels import select_ops
+from workbench_kernels.selfcheck import check_ops
 
-_LEAST_IOU = 0.8
+_MIN_IOU = 0.8
 
 
 def answer(device: str) -> bool:
@@ -33,10 +34,10 @@ def answer(device: str) -> bool:
             print(llm.explain())  # after the answer, it also tells whether the graphs could be recorded
         print(f"\nA drawn scene: {question} -> {found.text}")
         overlap = iou(found.boxes[0], true_box) if found.boxes else 0.0
-        print(f"  Boxes: {_corners(found)}. IoU with the true box: {overlap:.2f} ({_LEAST_IOU} passes).")
-        looked = found.attention()
-        peak_on_shape = bool(on_box(looked.grid.numpy(), scene.size, true_box).hit)
-        print(f"  {looked!r}. Its peak is {'on' if peak_on_shape else 'NOT on'} the shape.")
+        print(f"  Boxes: {_corners(found)}. IoU with the true box: {overlap:.2f} ({_MIN_IOU} passes).")
+        scene_map = found.attention()
+        peak_on_shape = bool(on_box(scene_map.grid.numpy(), scene.size, true_box).hit)
+        print(f"  {scene_map!r}. Its peak is {'on' if peak_on_shape else 'NOT on'} the shape.")
 
         photo = llm.ask(samples.photo("chelsea"), question, max_tokens=32)
         print(f"A photo, about which this model's answer means nothing: {photo.text}")
@@ -44,9 +45,9 @@ def answer(device: str) -> bool:
         photo_map = photo.attention()
         finite = bool(photo_map.grid.isfinite().all())
         print(f"  {photo_map!r}. Its values are {'finite' if finite else 'NOT finite'}.")
-        for drawable in found, looked, photo, photo_map:
+        for drawable in found, scene_map, photo, photo_map:
             drawable.draw()
-    return overlap >= _LEAST_IOU and peak_on_shape and finite
+    return overlap >= _MIN_IOU and peak_on_shape and finite
 
 
 def _corners(result: Result) -> list[list[int]]:
@@ -75,11 +76,22 @@ def verify_on_a_photo(llm: LLM, reference: str | None = None) -> bool:
 
 
 def kernels(*devices: str) -> bool:
+    """Compare the kernels that this machine would use with the reference."""
     healthy = True
-    for device in devices:
-        for line, ok in check_kernels(torch.device(device)):
-            print(line)
-            healthy &= ok
+    for device in map(torch.device, devices):
+        dtypes = [torch.float32]
+        if device.type == "cuda":
+            has_bfloat16 = torch.cuda.get_device_capability(device) >= (8, 0)
+            dtypes = [*[torch.bfloat16] * has_bfloat16, torch.float16, torch.float32]
+        for dtype in dtypes:
+            print(f"Kernels on {device} in {str(dtype).removeprefix('torch.')}")
+            # With its own check on, selection would swap a wrong kernel for the reference and so hide it.
+            ops = select_ops(device, dtype, self_check=False)
+            for name, check in check_ops(ops, device, dtype).items():
+                choice, verdict = ops.choices[name], "ok" if check.ok else "FAILED"
+                detail = choice.reason if choice.backend == "reference" and check.ok else check
+                print(f"  {name:<18}{choice.backend:<11}{verdict:<8}{detail}")
+                healthy &= check.ok
     return healthy
 
 

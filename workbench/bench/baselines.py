@@ -1,4 +1,4 @@
-"""transformers and vLLM, doing the same work as `contenders.Ours` with nothing cached."""
+"""transformers and vLLM, doing the same work as `OurEngine` with nothing cached."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ from workbench.bench.isolation import DoesNotFitError
 
 
 class Transformers:
-    def __init__(self, facts: Mapping[str, Any], dtype: str) -> None:
-        """`facts` is what `Ours.describe` says of the same checkpoint."""
+    def __init__(self, facts: Mapping[str, Any], dtype: str, processor: Any = None) -> None:
+        """`facts` is what `OurEngine.describe` says of the same checkpoint."""
         import transformers
 
-        self.processor, self.media = _picture_processor(facts["folder"]), facts["media"]
+        self.processor, self.media = processor or _picture_processor(facts["folder"]), facts["media"]
         model = transformers.AutoModelForImageTextToText.from_pretrained(facts["folder"], dtype=dtype)
         self.model = model.to(facts["device"])
         if self.model.device.type == "cuda":
@@ -37,17 +37,14 @@ class Transformers:
 
     def first_token(self, picture: Image, question: str) -> Figures:
         began = perf_counter()
-        inputs = self._inputs([(picture, None)], question)
+        inputs = self._inputs([(picture, None)], question, self.media)
         [first] = self._token_times(inputs, 1)
         return {"seconds": first - began, "prompt_tokens": inputs["input_ids"].numel()}
 
     def decode(self, prompts: Sequence[Sequence[int]], steps: int, sampling: Mapping[str, float]) -> Figures:
         began = perf_counter()
         ids = torch.tensor(prompts, device=self.model.device)
-        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        if sampling["temperature"]:
-            # Left alone, top_k would be 50, and top-p would then be another job than the others do.
-            inputs |= {"do_sample": True, "top_k": 0, **sampling}
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), **_generate_options(sampling)}
         times = self._token_times(inputs, 1 + UNTIMED_STEPS + steps)
         return {"first": times[0] - began, "step": (times[-1] - times[UNTIMED_STEPS]) / steps}
 
@@ -59,17 +56,27 @@ class Transformers:
             sleep(max(0, began + served * ARRIVAL_GAP - perf_counter()))
             arrived = 1 + max(served, int((perf_counter() - began) / ARRIVAL_GAP))
             batch = requests[served:arrived]
-            inputs = self._inputs(batch, QUESTION)
+            inputs = self._inputs(batch, QUESTION, self.media)
             times = self._token_times(inputs, tokens)
             first_tokens += [times[0] - began] * len(batch)
             read += inputs["input_ids"].numel()
             written += len(times) * len(batch)
         return staggered_figures(first_tokens, perf_counter() - began, written, read)
 
-    def _inputs(self, requests: Sequence[tuple[Image, str | None]], question: str) -> Any:
+    def answer(
+        self, picture: Image, question: str, media: Mapping[str, Any], temperature: float, tokens: int
+    ) -> tuple[list[int], list[int]]:
+        """The ids of the prompt and of the answer."""
+        inputs = self._inputs([(picture, None)], question, media)
+        options = _generate_options({"temperature": temperature})
+        [ids] = self.model.generate(**inputs, **options, max_new_tokens=tokens).tolist()
+        length = inputs["input_ids"].shape[1]
+        return ids[:length], ids[length:]
+
+    def _inputs(self, requests: Sequence[tuple[Image, str | None]], question: str, media: Any) -> Any:
         texts = [_prompt(self.processor, system, question) for _, system in requests]
         pictures = [[picture] for picture, _ in requests]
-        inputs = self.processor(text=texts, images=pictures, return_tensors="pt", **self.media)
+        inputs = self.processor(text=texts, images=pictures, return_tensors="pt", **media)
         return inputs.to(self.model.device)
 
     def _token_times(self, inputs: Mapping[str, Any], tokens: int) -> list[float]:
@@ -173,6 +180,11 @@ class VLLM:
 
     def _picture_prompt(self, picture: Image, system: str | None, question: str) -> dict[str, Any]:
         return {"prompt": _prompt(self.processor, system, question), "multi_modal_data": {"image": picture}}
+
+
+def _generate_options(sampling: Mapping[str, float]) -> dict[str, Any]:
+    # Left alone, top_k would be 50, and top-p would then be another job than the others do.
+    return {"do_sample": True, "top_k": 0, **sampling} if sampling["temperature"] else {}
 
 
 def _prompt(processor: Any, system: str | None, question: str) -> str:

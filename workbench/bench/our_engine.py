@@ -1,4 +1,4 @@
-"""Our engine's side of a comparison. `rivals.py` has the same methods for the others."""
+"""Our engine's side of a comparison. `baselines.py` has the same methods for the others."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from workbench.runtime.run import Run
 from workbench_kernels import PAGE_SIZE
 
 
-class Ours:
+class OurEngine:
     def __init__(self, model: str, settings: Mapping[str, Any]) -> None:
         self.llm = LLM(model, **{"max_num_batched_tokens": STEP_TOKENS, **settings})
         self.runtime = self.llm._runtime

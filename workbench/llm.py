@@ -18,7 +18,7 @@ from workbench.models.loading.checkpoint import DEFAULT_MODEL
 from workbench.params import SamplingParams
 from workbench.result import Result, Stream
 from workbench.runtime.core import Runtime
-from workbench.runtime.parsing import from_messages, from_question, from_raw
+from workbench.runtime.parsing import from_messages, from_question, from_raw, from_settings
 from workbench.runtime.query import Query
 from workbench.runtime.reports import Plan, explain
 from workbench.runtime.run import Run, run_all
@@ -169,6 +169,9 @@ class LLM:
 
     def __repr__(self) -> str:
         return "LLM({model!r}, device={device!r}, dtype={dtype!r})".format(**self._runtime.describe())
+
+    def _ask_streaming(self, media: Any, prompt: str, settings: Mapping[str, Any]) -> Stream:
+        return Stream(Run.prepare(self._runtime, from_settings(media, prompt, settings)))
 
     def _with_params(self, queries: list[Query], params: Params) -> list[Query]:
         params = self._runtime.default_params() if params is None else params

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture
 from workbench import LLM
-from workbench.engine import config
 from workbench.engine.graphs import DecodeGraphs
+from workbench.engine.memory import capacity
 from workbench_kernels import reference
 
 
@@ -119,7 +119,7 @@ def check_every_batch_size_down_from_nine_across_page_edges(qwen_folder, qwen, d
 
 
 def check_graphs_are_recorded_again_when_the_cache_grows(qwen_folder, qwen, device, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 32)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 32)
     with with_graphs(qwen_folder, device) as llm:
         assert_same(llm, qwen, [ids(20)], replace(GREEDY, max_tokens=50))
         assert stats(llm).pages_allocated > 2

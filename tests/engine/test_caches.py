@@ -7,7 +7,7 @@ from tests.engine.graph_cases import ids
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM
-from workbench.engine import config
+from workbench.engine.memory import capacity
 from workbench.models.tower import VisionTower
 from workbench.runtime import core
 
@@ -65,7 +65,7 @@ def test_the_key_covers_pixels_shape_and_budget(llm, qwen_folder):
 
 
 def test_the_pool_grows_under_running_requests(llm, qwen_folder, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 64)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 64)
     params = replace(GREEDY, max_tokens=100)
     with LLM(qwen_folder) as small:
         assert stats(small).pages_allocated == 4
@@ -88,7 +88,7 @@ def cached_the_second_time(llm, prompts):
 
 
 def test_the_pool_grows_to_its_limit_before_it_evicts(qwen_folder, qwen, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 128)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 128)
     size = 125 * qwen._runtime.capacity.page_bytes
     with LLM(qwen_folder, device="cpu", kv_cache_memory_bytes=size, max_model_len=128) as llm:
         assert cached_the_second_time(llm, distinct_prompts(20)) == [96] * 20
@@ -97,9 +97,9 @@ def test_the_pool_grows_to_its_limit_before_it_evicts(qwen_folder, qwen, monkeyp
 
 
 def test_cached_prompts_take_no_memory_that_has_since_gone_to_something_else(qwen_folder, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 128)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 128)
     with LLM(qwen_folder, device="cpu") as llm:
-        monkeypatch.setattr(config, "free_memory", lambda _: (llm._runtime.capacity.kept_free, 2**40))
+        monkeypatch.setattr(capacity, "free_memory", lambda _: (llm._runtime.capacity.kept_free, 2**40))
         assert cached_the_second_time(llm, distinct_prompts(4)) == [0] * 4
         assert stats(llm).pages_allocated == 8
         assert len(llm.generate(ids(300), GREEDY)[0].outputs[0].token_ids) == 8  # a live one still fits

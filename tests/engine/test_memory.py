@@ -11,8 +11,8 @@ from tests.support.families import BUILDERS
 from tests.support.quantized import SIZES, edit_config, quantize
 from workbench import LLM, InputError
 from workbench.bench.shapes import write_metadata
-from workbench.engine.config import EngineConfig
-from workbench.engine.memory import LoadPlan, check_fit
+from workbench.engine.memory.estimate import LoadPlan, check_fit
+from workbench.engine.settings import EngineConfig
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from workbench.media import load_video, process_vision_info, resize_image, smart_resize
-from workbench.media.options import MediaOptions
 from workbench.media.video.sampling import Timeline, sample_frames
+from workbench.params import MediaOptions
 
 reference = pytest.importorskip("qwen_vl_utils.vision_process")
 

@@ -14,8 +14,8 @@ from tests.support.checkpoints import build_qwen2_5_vl, build_qwen2_vl
 from tests.support.oracle import Oracle
 from tests.support.quantized import DECODER, edit_config, quantize
 from workbench.bench.shapes import write_metadata
-from workbench.engine.config import EngineConfig
-from workbench.engine.memory import LoadPlan, check_fit
+from workbench.engine.memory.estimate import LoadPlan, check_fit
+from workbench.engine.settings import EngineConfig
 from workbench.models.loading import loader
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of

@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import LLM, EngineError, capture
-from workbench.engine import config, kv_cache
+from workbench.engine.memory import capacity, kv_cache
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.models.tower import VisionTower
@@ -150,7 +150,7 @@ def test_a_batch_that_never_fits_is_answered_one_by_one(llm, expected, monkeypat
 
 
 def test_out_of_memory_halfway_through_growing_the_pool(qwen_folder, expected, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 64)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 64)
     large = iter(range(10**6))
     # The first layer grows and the second does not.
     before(monkeypatch, kv_cache, "_resized", lambda _, n: out_of_memory(n > 40 and next(large) % 3 == 2))
@@ -160,7 +160,7 @@ def test_out_of_memory_halfway_through_growing_the_pool(qwen_folder, expected, m
 
 
 def test_a_lone_request_is_tried_again_once_the_caches_are_given_back(qwen_folder, expected, monkeypatch):
-    monkeypatch.setattr(config, "_FIRST_TOKENS", 64)
+    monkeypatch.setattr(capacity, "_FIRST_TOKENS", 64)
     with LLM(qwen_folder, device="cpu") as llm:
         llm.ask(None, "a b " * 500, max_tokens=1)
         before(monkeypatch, Runner, "execute", lambda runner, _: out_of_memory(runner.cache.pages > 40))

@@ -9,7 +9,7 @@ import psutil
 from tests.support.agreement import stats
 from tests.support.cases import user
 from workbench import LLM, InputError, SamplingParams, Video
-from workbench.engine import config
+from workbench.engine.memory import capacity
 from workbench.samples import scenes
 
 ROUNDS, REQUESTS_PER_ROUND = 100, 10
@@ -43,7 +43,7 @@ def mixed_round(llm, rng):
 
 def test_memory_is_flat_over_a_thousand_mixed_requests(monkeypatch):
     # Small caches are full early, so that whatever grows after that is a leak.
-    monkeypatch.setattr(config, "_ENCODER_CACHE_TOKENS", 2048)
+    monkeypatch.setattr(capacity, "_ENCODER_CACHE_TOKENS", 2048)
     rng, process, readings = random.Random(0), psutil.Process(), []
     with LLM("shapes", device="cpu", seed=0, kv_cache_memory_bytes=2**23, max_model_len=2048) as llm:
         for index in range(1, ROUNDS + 1):

@@ -10,8 +10,9 @@ from pathlib import Path
 import torch
 
 from workbench.bench.shapes import write_metadata
-from workbench.engine.config import EngineConfig, free_memory
-from workbench.engine.memory import LoadPlan
+from workbench.engine.memory.capacity import free_memory
+from workbench.engine.memory.estimate import LoadPlan
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.quantization import read_scheme

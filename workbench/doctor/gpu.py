@@ -16,7 +16,7 @@ from workbench.doctor.environment import describe
 from workbench.doctor.fit import which_models_fit
 from workbench.doctor.processes import GRACE, Check, run_checks
 from workbench.doctor.report import Report
-from workbench.engine.config import free_memory
+from workbench.engine.memory.capacity import free_memory
 from workbench.errors import EngineError, InputError
 
 _CLONE = Path(__file__).resolve().parents[2]

@@ -17,9 +17,11 @@ from workbench.taps import Capture, Tap
 
 
 class Job(Sequence):
-    def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer, future: Future[Completion] | None = None
+    ) -> None:
         super().__init__(request)
-        self.future: Future[Completion] = Future()
+        self.future = future or Future()
         self.tapper = Tapper(request.taps) if request.taps else None
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of
         self.sampled: list[Scored] = []

@@ -17,13 +17,14 @@ from typing import TypeVar
 import torch
 
 from workbench.engine.batch import PendingRequest, as_finished
-from workbench.engine.config import Capacity, EngineConfig
 from workbench.engine.in_flight import InFlight
 from workbench.engine.job import Job
+from workbench.engine.memory.capacity import Capacity
 from workbench.engine.request import Completion, Request, Scored
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.scheduling.scheduler import Chunk, Scheduler
+from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError
 from workbench.models.loading.loader import lacks_bfloat16
 from workbench.models.tokenizer import Tokenizer
@@ -80,8 +81,7 @@ class Engine:
         for given in requests:
             pending = given if isinstance(given, PendingRequest) else PendingRequest(given)
             pending.add_done_callback(self._drop_if_cancelled)
-            jobs.append(job := Job(pending.request, self._tokenizer))
-            job.future = pending
+            jobs.append(Job(pending.request, self._tokenizer, pending))
         self._post(partial(self._accept, jobs))
         return [job.future for job in jobs]
 

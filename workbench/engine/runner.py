@@ -14,7 +14,7 @@ from workbench.engine.graphs import DecodeGraphs
 from workbench.engine.in_flight import InFlight, read_summaries
 from workbench.engine.inputs import InputTables, StepInputs, fill_unread_ids
 from workbench.engine.job import Job
-from workbench.engine.kv_cache import KVCache
+from workbench.engine.memory.kv_cache import KVCache
 from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Scored
 from workbench.engine.sampler import Sampler, summarise

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from workbench.engine.config import free_memory
+from workbench.engine.memory.capacity import free_memory
 from workbench.errors import InputError
 from workbench.inspect.selection import Selection, plain, select
 from workbench.models.family import Family

@@ -9,9 +9,9 @@ import numpy as np
 from PIL import Image
 
 from workbench.errors import InputError
+from workbench.media.budget import Budget
 from workbench.media.images.colour import WHITE
 from workbench.media.images.loading import load_image
-from workbench.media.options import Budget, MediaOptions
 from workbench.media.resize import resize_frame, resize_image, resize_picture
 from workbench.media.sizing import Sizing, frame_sizing, picture_sizing, shrunk_sizing
 from workbench.media.sources.files import MediaFile
@@ -19,6 +19,7 @@ from workbench.media.video.clips import Clip, read_frames
 from workbench.media.video.frames import Video
 from workbench.media.video.reading import resolve_video, sample_source, with_clip
 from workbench.media.video.sampling import MIN_FRAMES, ChosenFrames, Timeline
+from workbench.params import MediaOptions
 
 
 @dataclass(frozen=True, eq=False)

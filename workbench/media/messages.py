@@ -11,12 +11,13 @@ from PIL import Image
 
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError, unknown_name
+from workbench.media.budget import Budget
 from workbench.media.fit import Fitted, fit_image, fit_video
 from workbench.media.images.loading import load_image
-from workbench.media.options import Budget, MediaOptions
 from workbench.media.sizing import default_budget
 from workbench.media.sources import limits
 from workbench.media.video.frames import Video
+from workbench.params import MediaOptions
 from workbench.prompt import Kind
 
 _KINDS: dict[str, Kind] = {

@@ -4,9 +4,10 @@ import math
 from dataclasses import dataclass
 
 from workbench.errors import InputError
-from workbench.media.options import Budget, MediaOptions
+from workbench.media.budget import Budget
 from workbench.media.resize import smart_resize
 from workbench.media.sources import limits
+from workbench.params import MediaOptions
 
 # qwen-vl-utils' defaults, in cells.
 _PICTURE_CELLS = (4, 16384)

@@ -13,7 +13,6 @@ import ipywidgets as widgets
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.notebook.still import Still
-from workbench.notebook.streaming import ask
 from workbench.result import Result
 from workbench.runtime.parsing import from_question
 from workbench.viz import grid, html
@@ -114,7 +113,7 @@ class Column:
     def _ask(self, settings: Mapping[str, Any]) -> None:
         others = {name: value for name, value in settings.items() if name != "prompt"}
         self.result, text, drawn = None, "", monotonic()
-        with closing(ask(self._llm, self._media, settings["prompt"], others)) as stream:
+        with closing(self._llm._ask_streaming(self._media, settings["prompt"], others)) as stream:
             # The last picture stays while the text is written, so that the column does not jump.
             picture = self.tile.picture if hasattr(self, "tile") else None
             self._show(grid.Tile("▍", picture=picture))

@@ -20,6 +20,7 @@ from workbench.inspect.edits.interventions import run_of
 from workbench.inspect.layout import backdrops
 from workbench.inspect.overlay import shrunk, step_names
 from workbench.inspect.selection import Selection, select
+from workbench.inspect.selector import select_in_text
 from workbench.inspect.tensors.confidence import confidence
 from workbench.notebook.still import Still
 from workbench.result import Result
@@ -104,7 +105,7 @@ class Explorer(Still, anywidget.AnyWidget):
         if token is None:
             plain = (index for index in self._tokens if self._choices[index].text.strip()[:1].isalnum())
             return next(plain, self._tokens[0])
-        index = TokenOffsets(self._run.runtime.tokenizer, self._run.answer_ids).select(token)[0]
+        index = select_in_text(TokenOffsets(self._run.runtime.tokenizer, self._run.answer_ids), token)[0]
         if index not in self._tokens:
             raise InputError(f"token={token!r} is token {index}, which tokens= leaves out: widen that.")
         return index

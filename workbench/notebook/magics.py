@@ -88,13 +88,12 @@ class WorkbenchMagics(Magics):
 
     @_magic(options.ASK)
     def wb_ask(self, args: argparse.Namespace, body: str) -> Result:
-        from workbench.notebook.streaming import ask
 
         self._answer = None  # or a failed cell would leave %wb_attention showing an older answer
         llm, prompt = self._model(args), fill_in(body.strip(), self.own_variables)
         if not prompt:
             raise InputError("There is no prompt: write it on the lines under the first.")
-        with closing(ask(llm, _flat(args.media), prompt, given(args, options.SETTINGS))) as stream:
+        with closing(llm._ask_streaming(_flat(args.media), prompt, given(args, options.SETTINGS))) as stream:
             if hasattr(self.shell, "kernel"):
                 _stream_to_card(stream, llm._runtime.family.checkpoint.name, prompt)
             else:

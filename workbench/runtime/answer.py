@@ -37,11 +37,8 @@ class TokenOffsets:
         """The tokens that overlap those characters."""
         return range(bisect_right(self._ends, start), min(bisect_left(self._starts, stop), len(self.pieces)))
 
-    def select(self, which: str | int, part: str = "answer") -> Sequence[int]:
-        """The tokens of a word that must be there, or one token."""
-        count = len(self.pieces)
-        if not isinstance(which, str):
-            return [check_int(f"{part} token index", which, -count, count - 1) % count]
+    def select(self, which: str, part: str = "answer") -> Sequence[int]:
+        """The tokens of a word that must be there."""
         if not (found := self.find(which, part)):
             raise InputError(
                 f"{which!r} is not in the {part} {self.excerpt(part)!r}: "

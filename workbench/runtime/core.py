@@ -8,15 +8,14 @@ import random
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from workbench.engine.config import Capacity, free_memory, room_beside
 from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
-from workbench.engine.memory import LoadPlan, check_fit
+from workbench.engine.memory.capacity import Capacity, free_memory, room_beside
+from workbench.engine.memory.estimate import LoadPlan, check_fit
 from workbench.engine.parallel.group import check_backend
 from workbench.engine.parallel.runner import LeadRunner
 from workbench.engine.parallel.workers import Workers, WorkerSetup
@@ -39,8 +38,8 @@ _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
 class Runtime:
     """One loaded model. Results keep it alive, so that they can replay what they need."""
 
-    def __init__(self, model: str | os.PathLike[str], config: EngineConfig, **changes: Any) -> None:
-        self.config = config = replace(config, **changes)
+    def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
+        self.config = config
         self.device = _choose_device(config.device)
         wanted_dtype = parse_dtype(config.dtype)
         defaults = MediaOptions.parse(config.mm_processor_kwargs)

@@ -40,6 +40,12 @@ def from_question(given: Any, question: Any, system: str | None = None) -> Query
     return Query(Chat(turns if system is None else (Turn("system", (Part("text", system),)), *turns)), items)
 
 
+def from_settings(given: Any, question: Any, settings: Mapping[str, Any]) -> Query:
+    """As `ask` reads its keywords, among which `system` may stand."""
+    others = {name: value for name, value in settings.items() if name != "system"}
+    return from_question(given, question, settings.get("system")).with_settings(others)
+
+
 def from_raw(prompt: Any) -> Query:
     if isinstance(prompt, str):
         return Query(prompt)

@@ -16,7 +16,7 @@ from typing import Any
 from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.params import SAMPLING_NAMES
-from workbench.runtime.parsing import from_question
+from workbench.runtime.parsing import from_settings
 from workbench.runtime.query import MEDIA_NAMES, MediaItem, Query
 from workbench.sweep.datasets.inputs import Input
 from workbench.sweep.datasets.rows import Row, fill_in, read_dataset, read_expected, unfilled
@@ -43,7 +43,7 @@ class Task:
         return len(self.inputs) == len(self.record["media"])
 
     def query(self, items: Sequence[MediaItem]) -> Query:
-        return _query(items, self.prompt, self.settings)
+        return from_settings(list(items), self.prompt, self.settings)
 
     def seeded(self, run_seed: int) -> Task:
         """A question keeps its seed over the settings, so noise does not pass for their effect."""
@@ -192,13 +192,8 @@ def _plain(value: Any) -> Any:
 
 def _check(asked: Record) -> None:
     settings = {name: value for name, value in asked.items() if name != "prompt"}
-    if (n := _query((), asked.get("prompt", ""), settings).params.n) != 1:
+    if (n := from_settings(None, asked.get("prompt", ""), settings).params.n) != 1:
         raise InputError(f"n={n}, but a cell holds one answer: use seed=range({n}) for {n} samples.")
-
-
-def _query(items: Sequence[MediaItem], prompt: str, settings: Mapping[str, Any]) -> Query:
-    others = {name: value for name, value in settings.items() if name != "system"}
-    return from_question(list(items), prompt, settings.get("system")).with_settings(others)
 
 
 def _canonical(value: Any) -> Any:

@@ -29,7 +29,7 @@ def _serve(pipe: Connection) -> None:
     # Imported only now, so that the watch runs during the seconds that this takes.
     import torch
 
-    from workbench.engine.config import room_beside
+    from workbench.engine.memory.capacity import room_beside
     from workbench.engine.parallel.group import Group
     from workbench.engine.parallel.runner import WorkerRunner
     from workbench.engine.parallel.workers import WorkerMemory, WorkerSetup

@@ -9,7 +9,6 @@ from PIL import Image
 
 from workbench.errors import InputError
 from workbench.media.images import arrays
-from workbench.media.options import MediaOptions
 from workbench.media.sources import formats
 from workbench.media.sources.files import MediaFile, resolve
 from workbench.media.video.clips import Clip, animation_clip, array_clip, picture_clip, read_frames
@@ -18,6 +17,7 @@ from workbench.media.video.decord_reader import decord_clip
 from workbench.media.video.frames import Video
 from workbench.media.video.pyav_reader import PacketMismatch, decoded_clip, indexed_clip
 from workbench.media.video.sampling import ChosenFrames, Timeline, sample_frames, subsample_frames
+from workbench.params import MediaOptions
 from workbench.prompt import Kind
 
 T = TypeVar("T")

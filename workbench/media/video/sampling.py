@@ -7,8 +7,8 @@ import numpy as np
 
 from workbench.cautions import caution
 from workbench.errors import InputError
-from workbench.media.options import MediaOptions
 from workbench.media.sources import limits
+from workbench.params import MediaOptions
 
 DEFAULT_FPS = 2.0
 MIN_FRAMES, MAX_FRAMES = 4, 768

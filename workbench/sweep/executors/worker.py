@@ -9,11 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from workbench.engine.config import EngineConfig
+from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError
 from workbench.inspect.tensors.capture import CaptureSpec
 from workbench.models.loading.checkpoint import Checkpoint
@@ -50,25 +49,21 @@ class WorkerConfig:
     model: Record
     folder: str | None  # None for a model on the hub
     config: EngineConfig
-    arguments: dict[str, Any]
     cards: list[Card]  # the caller's
 
     @classmethod
     def of(cls, runtime: Runtime) -> WorkerConfig:
         facts, checkpoint = runtime.describe(), runtime.family.checkpoint
-        arguments = {
-            "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",
-            "device": runtime.device.type,
-            "revision": checkpoint.revision,
-            "seed": None,  # every task brings its own
-            "kernels": "reference" if facts["kernels"] == "reference" else "auto",
-            "limit_mm_per_prompt": dict(runtime.prompts.limits),
-            "mm_processor_kwargs": runtime.prompts.defaults.given(),
-        }
+        config = replace(
+            runtime.config,
+            dtype=facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",
+            device=runtime.device.type,
+            revision=checkpoint.revision,
+            # The context sizes videos and ends answers, so it must not follow a node's free memory.
+            max_model_len=runtime.capacity.context,
+        )
         folder = None if checkpoint.revision else str(checkpoint.folder.absolute())
-        # The context sizes videos and ends answers, so it must not follow a node's free memory.
-        config = replace(runtime.config, max_model_len=runtime.capacity.context)
-        return cls(describe_model(runtime), folder, config, arguments, cards_of(runtime))
+        return cls(describe_model(runtime), folder, config, cards_of(runtime))
 
 
 class Worker:
@@ -87,7 +82,7 @@ class Worker:
         folder = config.folder if self._copy is None else str(self._copy.path)
         if folder is not None and self._copy is None and not _holds(Path(folder), config.model):
             return LoadResult.NEEDS_CHECKPOINT
-        self._runtime = Runtime(folder or config.model["name"], config.config, **config.arguments)
+        self._runtime = Runtime(folder or config.model["name"], config.config)
         for name, value in describe_model(self._runtime).items():
             if name != "name" and value != config.model[name]:
                 raise EngineError(

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from workbench.engine.config import KV_SHARE, EngineConfig
+from workbench.engine.memory.capacity import KV_SHARE
+from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme

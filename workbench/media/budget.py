@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 
 from workbench.checks import check_int, check_number
-from workbench.params import MediaOptions
-
-__all__ = ["Budget", "MediaOptions"]
 
 
 @dataclass(frozen=True)

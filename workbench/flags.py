@@ -1,7 +1,5 @@
 """Settings as flags, for the command line and the magics. One that is not given keeps its default."""
 
-from __future__ import annotations
-
 import argparse
 import re
 from collections.abc import Callable, Mapping

@@ -1,7 +1,5 @@
 """transformers and vLLM, doing the same work as `OurEngine` with nothing cached."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from itertools import count

@@ -1,7 +1,5 @@
 """First token, decoding and memory, beside other engines."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec

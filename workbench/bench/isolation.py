@@ -1,7 +1,5 @@
 """Each side of a comparison lives in a process of its own, so that its peak memory is its own."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import re

@@ -1,7 +1,5 @@
 """What the machine can do at best: its read bandwidth and its matmul rate."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """Our engine's side of a comparison. `baselines.py` has the same methods for the others."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace

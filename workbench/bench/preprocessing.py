@@ -1,7 +1,5 @@
 """From a file to what the vision tower takes, beside qwen-vl-utils and transformers' processor."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median

@@ -1,7 +1,5 @@
 """From what the sides measured to the rows and notes of a table."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Run the work on each side, round by round, and keep going past what a side cannot do."""
 
-from __future__ import annotations
-
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """How time and memory grow at ten times the usual context, batch and frames."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from time import perf_counter
 from typing import Any

@@ -1,7 +1,5 @@
 """Throughput and latency over the OpenAI API, as clients see them."""
 
-from __future__ import annotations
-
 import base64
 import http.client
 import io

@@ -1,7 +1,5 @@
 """Checkpoints with the shapes of real models and random weights, so that a benchmark needs no download."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any

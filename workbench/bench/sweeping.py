@@ -1,7 +1,5 @@
 """A sweep beside the loop that one would write with transformers, doing the same work."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from itertools import product
 from time import perf_counter

@@ -1,7 +1,5 @@
 """A benchmark's figures, as Markdown or JSON."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 # What stands in a cell in place of its figure. A note under the table gives the reason.

@@ -3,8 +3,6 @@
 Run it with nothing else running. Only ratios within one run mean much.
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import tempfile

@@ -3,8 +3,6 @@
 SIGTERM or Ctrl-C lets running requests finish, and a second one aborts them.
 """
 
-from __future__ import annotations
-
 import argparse
 import logging
 import os

@@ -1,7 +1,5 @@
 """The hardware and the packages."""
 
-from __future__ import annotations
-
 import platform
 import re
 from importlib.metadata import PackageNotFoundError, version

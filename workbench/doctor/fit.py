@@ -1,7 +1,5 @@
 """Which models fit this card, by the estimate that `LLM` makes before it loads one."""
 
-from __future__ import annotations
-
 import os
 import tempfile
 from dataclasses import dataclass

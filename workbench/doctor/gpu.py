@@ -1,7 +1,5 @@
 """`make gpu-check`: which checks run on a card, in what order, and for how long."""
 
-from __future__ import annotations
-
 import os
 import sys
 import tempfile

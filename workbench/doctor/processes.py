@@ -1,7 +1,5 @@
 """Run checks in processes of their own, so that a failure, a crash or a hang costs only that check."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

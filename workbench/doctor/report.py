@@ -1,7 +1,5 @@
 """The Markdown report of `make gpu-check`."""
 
-from __future__ import annotations
-
 import re
 from collections import Counter
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """The first checks of `make gpu-check`. Each runs as `python -m workbench.doctor.steps NAME DEVICE`."""
 
-from __future__ import annotations
-
 import random
 import sys
 from typing import Any

@@ -1,7 +1,5 @@
 """The one loop that submits requests and waits for them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping
 from concurrent.futures import Future
 from queue import SimpleQueue

@@ -1,7 +1,5 @@
 """Turn tokens into text as they come, and watch for stop strings."""
 
-from __future__ import annotations
-
 import codecs
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Give a step's jobs the features of their pictures."""
 
-from __future__ import annotations
-
 from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 

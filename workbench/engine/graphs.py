@@ -1,7 +1,5 @@
 """CUDA graphs for decode steps, whose time would otherwise go to launching kernels."""
 
-from __future__ import annotations
-
 import gc
 import threading
 import warnings

@@ -1,7 +1,5 @@
 """Lay a step's chunks out as flat arrays."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile

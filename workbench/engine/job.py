@@ -1,7 +1,5 @@
 """A sequence together with its answer so far, and the rules for when it ends."""
 
-from __future__ import annotations
-
 from concurrent.futures import Future
 from time import perf_counter
 

@@ -1,7 +1,5 @@
 """The engine: one thread that owns the device, and takes work from any other."""
 
-from __future__ import annotations
-
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence

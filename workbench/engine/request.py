@@ -1,7 +1,5 @@
 """What goes into the engine, and what comes out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple

@@ -1,7 +1,5 @@
 """Run one scheduled step on the device."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from time import perf_counter
 

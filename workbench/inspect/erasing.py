@@ -1,7 +1,5 @@
 """The same prompt with some or all of its pixels painted over. Tokens and positions stay as they are."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 

@@ -1,7 +1,5 @@
 """Maps drawn over a run's pictures and time steps."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

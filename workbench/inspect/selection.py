@@ -1,7 +1,5 @@
 """Read a caller's choice of layers, heads, tokens or picture into checked indices."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable, Iterable
 from functools import wraps

@@ -1,7 +1,5 @@
 """The shapes of the tensors at each site, and whether a capture of them fits in memory."""
 
-from __future__ import annotations
-
 import torch
 
 from workbench.engine.memory.capacity import free_memory

@@ -1,7 +1,5 @@
 """Causal attention over the paged cache, with the taps that need attention probabilities."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

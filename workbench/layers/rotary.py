@@ -1,7 +1,5 @@
 """Rotary angles. One kernel applies them for every family, from per-token cos and sin."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """What a layer keeps of a sequence from one step to the next."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

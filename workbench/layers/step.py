@@ -1,7 +1,5 @@
 """Everything that one decoder pass needs, passed down as an argument."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

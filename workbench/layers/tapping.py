@@ -1,7 +1,5 @@
 """Carry out one request's taps on the rows that pass a site."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 
 import numpy as np

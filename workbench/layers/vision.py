@@ -1,7 +1,5 @@
 """What vision towers share: the state of one pass, and attention within pictures."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any

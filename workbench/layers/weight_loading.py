@@ -1,7 +1,5 @@
 """How a module tells the loader which checkpoint tensors it wants, and where each one goes."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The decoder that every family shares. A layer is a token mixer and then a feed-forward block."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar

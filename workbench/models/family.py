@@ -1,7 +1,5 @@
 """What a model family supplies. Nothing above this layer asks which family it runs."""
 
-from __future__ import annotations
-
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

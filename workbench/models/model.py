@@ -1,7 +1,5 @@
 """A whole model: a family's vision tower, the shared decoder and the output head."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cached_property
 

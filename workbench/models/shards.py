@@ -1,7 +1,5 @@
 """How a decoder layer's heads and neurons are divided among ranks. Shares need not be equal."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from itertools import pairwise

@@ -1,7 +1,5 @@
 """Render a conversation with a checkpoint's chat template, so that users' text stays text."""
 
-from __future__ import annotations
-
 import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """The base class of vision towers, and the transformer block that all of them are made of."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 

@@ -1,7 +1,5 @@
 """Answers side by side, each under its own controls."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from contextlib import closing

@@ -1,7 +1,5 @@
 """The attention explorer. Python sends the maps of a page of tokens, and explorer.js draws them on hover."""
 
-from __future__ import annotations
-
 import io
 import math
 from pathlib import Path

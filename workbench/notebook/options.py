@@ -1,7 +1,5 @@
 """What each magic takes. Settings are spelt as on the command line."""
 
-from __future__ import annotations
-
 import argparse
 import keyword
 from typing import NoReturn

@@ -1,7 +1,5 @@
 """The picture that stands for a widget wherever its kernel is gone."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from IPython.core.getipython import get_ipython

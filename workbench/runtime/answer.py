@@ -1,7 +1,5 @@
 """Read a run's answer: its tokens as text, the tokens of a word, and its boxes."""
 
-from __future__ import annotations
-
 import codecs
 import re
 from bisect import bisect_left, bisect_right

@@ -1,7 +1,5 @@
 """Ask a model for boxes, in the words that it was trained on."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import replace

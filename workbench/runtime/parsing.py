@@ -1,7 +1,5 @@
 """Read the three ways of asking (messages, vLLM's raw prompts, media and a question) into a query."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Turn a query into the immutable prompt that the engine runs. This happens on the caller's thread."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """An answer as it is written."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue

@@ -1,7 +1,5 @@
 """The routes, and who may use them."""
 
-from __future__ import annotations
-
 import hmac
 import time
 from functools import partial

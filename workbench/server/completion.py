@@ -1,7 +1,5 @@
 """One completion request, from its first byte to its last."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import secrets

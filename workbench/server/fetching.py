@@ -3,8 +3,6 @@
 The loader opens any path or URL that it is given, so no string from the wire is passed on to it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import os
 import threading

@@ -1,7 +1,5 @@
 """One request's sequences in the engine, as the event loop sees them."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Sequence

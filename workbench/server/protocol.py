@@ -1,7 +1,5 @@
 """The two request bodies. Types are checked here, and most ranges by SamplingParams."""
 
-from __future__ import annotations
-
 import json
 from dataclasses import replace
 from typing import Annotated, Any, Self, get_type_hints

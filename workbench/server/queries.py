@@ -1,7 +1,5 @@
 """From a request's body to the queries that the runtime prepares."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

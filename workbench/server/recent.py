@@ -1,7 +1,5 @@
 """The latest requests, kept so that they can be inspected."""
 
-from __future__ import annotations
-
 import threading
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Answers in OpenAI's shapes, whole or chunk by chunk."""
 
-from __future__ import annotations
-
 import codecs
 import time
 from abc import ABC, abstractmethod

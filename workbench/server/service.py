@@ -1,7 +1,5 @@
 """What all of a server's requests share."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 from collections.abc import Callable, Iterator

@@ -1,8 +1,6 @@
 """What a server allows, and how much it holds."""
 
 # ruff: noqa: RUF009  # setting() returns a dataclass field
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass

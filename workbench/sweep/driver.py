@@ -1,7 +1,5 @@
 """Run a sweep: plan it, resume what is saved, and answer, score and save the rest."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from contextlib import closing

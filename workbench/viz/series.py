@@ -1,7 +1,5 @@
 """Line plots for inspection. They use no pyplot, so they leave a notebook's own figures alone."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Mapping, Sequence
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Which requests reach Gradio."""
 
-from __future__ import annotations
-
 import re
 
 from starlette.datastructures import Headers, MutableHeaders

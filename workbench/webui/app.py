@@ -1,7 +1,5 @@
 """Join the page's events to a tab's actions, as an ASGI application."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Callable, Iterator
 from pathlib import Path

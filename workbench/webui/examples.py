@@ -1,7 +1,5 @@
 """Examples that the loaded model can answer."""
 
-from __future__ import annotations
-
 import random
 from dataclasses import dataclass
 from pathlib import Path

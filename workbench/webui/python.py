@@ -1,7 +1,5 @@
 """The last action as a script. Every value goes through repr, so a user's text stays a string."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any

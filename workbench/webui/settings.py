@@ -1,7 +1,5 @@
 """The text boxes that hold settings, and how to read them."""
 
-from __future__ import annotations
-
 from argparse import ArgumentTypeError
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

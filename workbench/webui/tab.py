@@ -1,7 +1,5 @@
 """What one browser tab holds, and what can be done there. Nothing here knows Gradio."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -3,8 +3,6 @@
 An element with `data-action` is a button: events.js reports its `data-` attributes when it is pressed.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The tensors behind the block pool."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import torch

@@ -4,8 +4,6 @@ The group is an object of its own, not torch.distributed's default, so a process
 the user's own group beside them.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

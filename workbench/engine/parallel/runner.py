@@ -1,7 +1,5 @@
 """The runners of rank 0 and of a worker."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """Start the worker processes, send them steps, notice when one dies, and stop them."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import signal

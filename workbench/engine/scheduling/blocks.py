@@ -1,7 +1,5 @@
 """Pages of the KV cache: who holds each, and which can be found again by their content."""
 
-from __future__ import annotations
-
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 

@@ -1,7 +1,5 @@
 """Decide which tokens each step computes."""
 
-from __future__ import annotations
-
 import heapq
 from collections import deque
 from typing import Generic, NamedTuple, TypeVar

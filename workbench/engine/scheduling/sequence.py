@@ -1,7 +1,5 @@
 """A request's tokens and pages, as the scheduler sees them."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 from array import array

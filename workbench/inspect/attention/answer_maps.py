@@ -1,7 +1,5 @@
 """Maps for many answer tokens at once, by layer and head, for front ends that let a user browse them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

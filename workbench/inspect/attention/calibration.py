@@ -1,7 +1,5 @@
 """Choose the heads that look at what was asked about, from examples with known boxes."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace

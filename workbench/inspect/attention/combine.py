@@ -4,8 +4,6 @@
 and of the generic prompt's. They may come a layer at a time, so that neither is ever copied whole.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 

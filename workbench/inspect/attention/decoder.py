@@ -1,7 +1,5 @@
 """Where the model looked when it wrote part of its answer, or read part of its prompt."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial

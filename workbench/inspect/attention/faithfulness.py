@@ -1,7 +1,5 @@
 """Whether a map matters: erase what it points at, and as much elsewhere, and score the answer again."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

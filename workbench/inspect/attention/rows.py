@@ -1,7 +1,5 @@
 """Rows of the decoder's attention, read by replaying a run, and the generic prompt to compare them with."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import replace
 

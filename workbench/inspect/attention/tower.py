@@ -1,7 +1,5 @@
 """Where a patch looked, inside the vision tower."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Why two results differ: settings, the first token, boxes, and the distance layer by layer."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Read a run's layers within a memory budget, and measure how far two of them are apart."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

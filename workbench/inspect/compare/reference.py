@@ -1,7 +1,5 @@
 """transformers' model on the CPU, and the request as its processor reads it."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

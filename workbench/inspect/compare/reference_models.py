@@ -1,7 +1,5 @@
 """What differs between transformers' models: how to call the processor, and where the modules are."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 from typing import Any

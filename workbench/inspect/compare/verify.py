@@ -1,7 +1,5 @@
 """Run transformers on the same request, and name the first stage at which the two differ."""
 
-from __future__ import annotations
-
 import math
 import os
 from contextlib import closing

@@ -1,7 +1,5 @@
 """Check the logits, and that the reference would have let each token of the answer be chosen."""
 
-from __future__ import annotations
-
 import math
 
 import numpy as np

@@ -5,8 +5,6 @@ ours, which shows what that block alone adds. Only the second is judged: roundin
 amount that no dtype predicts.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace

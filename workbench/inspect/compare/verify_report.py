@@ -1,7 +1,5 @@
 """What `r.verify()` returns."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from PIL import Image

@@ -1,7 +1,5 @@
 """The edits that `Result.but` takes. See docs/interventions.md."""
 
-from __future__ import annotations
-
 import inspect
 import zlib
 from collections.abc import Callable, Iterable, Sequence

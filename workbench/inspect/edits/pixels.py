@@ -1,7 +1,5 @@
 """Paint over part of a picture or video, on a copy."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Ask again, with one thing changed."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,5 @@
 """Try one edit at each layer or region, and measure what it does to an answer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any

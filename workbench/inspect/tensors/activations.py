@@ -1,7 +1,5 @@
 """Intermediate tensors of a finished run."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Run a batch with declared captures, and stream them to files."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace

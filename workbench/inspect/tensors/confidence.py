@@ -1,7 +1,5 @@
 """How sure the model was of each token and box, and what came second."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 

@@ -1,7 +1,5 @@
 """The logit lens: the residual stream after a layer, read through the final norm and the output head."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property, partial
 

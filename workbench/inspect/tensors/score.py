@@ -1,7 +1,5 @@
 """The log-probability of answers that the model is made to give."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace

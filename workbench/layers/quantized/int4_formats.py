@@ -1,7 +1,5 @@
 """How GPTQ and AWQ store 4-bit weights: eight to an int32, low nibble first."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 import torch

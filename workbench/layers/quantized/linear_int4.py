@@ -1,7 +1,5 @@
 """Projections whose weights stay in four bits. They are repacked at load into the kernels' one layout."""
 
-from __future__ import annotations
-
 import math
 from functools import partial
 

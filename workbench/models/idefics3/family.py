@@ -1,7 +1,5 @@
 """Idefics3's configs, tiling and prompt layout."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Cut a picture into square tiles and an overview, through the same sizes as Idefics3's processor."""
 
-from __future__ import annotations
-
 import math
 from functools import cache
 

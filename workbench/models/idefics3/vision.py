@@ -1,7 +1,5 @@
 """Idefics3's vision tower (SigLIP) and its connector."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import partial
 

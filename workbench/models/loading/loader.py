@@ -1,7 +1,5 @@
 """From a checkpoint to a model on its device, in the right dtypes."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass

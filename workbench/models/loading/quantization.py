@@ -1,7 +1,5 @@
 """Read a checkpoint's quantisation settings, and give a model the 4-bit projections that it calls for."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import Any
 

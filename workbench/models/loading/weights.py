@@ -1,7 +1,5 @@
 """Read weight files a tensor at a time, and check them against what the model wants."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass

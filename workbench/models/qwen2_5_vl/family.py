@@ -1,7 +1,5 @@
 """Where Qwen2.5-VL differs from Qwen2-VL."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import Any, ClassVar
 

@@ -1,7 +1,5 @@
 """Qwen2.5-VL's vision tower: most blocks attend within small windows."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial

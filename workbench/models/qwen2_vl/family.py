@@ -1,7 +1,5 @@
 """Qwen2-VL's configs, media sizes, positions and boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Qwen2-VL's vision tower, and the parts of it that later generations share."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """Where Qwen3-VL differs from Qwen2-VL."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar

@@ -1,7 +1,5 @@
 """Qwen3-VL's vision tower: learned positions, and features from several depths (DeepStack)."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Qwen-VL-Chat's config, chat format, picture size and boxes."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import count, groupby

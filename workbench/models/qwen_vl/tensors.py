@@ -1,7 +1,5 @@
 """Qwen-VL-Chat's tensors, under the names and in the layouts that the shared modules take."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,7 +1,5 @@
 """Qwen-VL-Chat's vision tower: a ViT, and a resampler whose learned queries each become one token."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

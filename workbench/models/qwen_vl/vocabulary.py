@@ -1,7 +1,5 @@
 """Build Qwen-VL-Chat's tokenizer from qwen.tiktoken, a list of byte strings and their ranks."""
 
-from __future__ import annotations
-
 import base64
 
 from workbench.errors import InputError

@@ -1,7 +1,5 @@
 """A dataset's rows: their media, prompt and what is expected. A row that is wrong carries its own error."""
 
-from __future__ import annotations
-
 import json
 import math
 import os

@@ -1,7 +1,5 @@
 """Read a folder, a CSV file, JSON Lines or a table in memory into values by column, however it was saved."""
 
-from __future__ import annotations
-
 import csv
 import io
 import json

@@ -3,8 +3,6 @@
 On cards the caller's engine is one of the workers, since its cards may have no room for a second copy.
 """
 
-from __future__ import annotations
-
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence

@@ -1,7 +1,5 @@
 """Answer tasks on one engine, with a bounded number in flight and the next ones being prepared."""
 
-from __future__ import annotations
-
 import io
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence

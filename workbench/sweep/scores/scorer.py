@@ -1,7 +1,5 @@
 """Score cells against what was expected, or by the caller's functions."""
 
-from __future__ import annotations
-
 import inspect
 import math
 import unicodedata

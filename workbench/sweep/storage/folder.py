@@ -1,7 +1,5 @@
 """The folder that a run is saved in. docs/saved-runs.md is its specification."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

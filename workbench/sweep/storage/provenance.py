@@ -1,7 +1,5 @@
 """What a run came from."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 import platform

@@ -1,7 +1,5 @@
 """From an answered run to its saved record, and from a record back to a result that can be looked into."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from dataclasses import asdict, replace

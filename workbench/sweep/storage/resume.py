@@ -1,7 +1,5 @@
 """Resume a saved run: check that it is this sweep's, and find which of its answers to keep."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """One run of one model, and the columns that its records come to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any

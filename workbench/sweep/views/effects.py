@@ -1,7 +1,5 @@
 """Find the axes whose values came to the same request."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any

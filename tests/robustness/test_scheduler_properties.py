@@ -81,9 +81,7 @@ class FakeEngine:
         self.scheduler.pool.forget()
 
     def fail(self, _):
-        for chunk in self.scheduler.schedule():
-            chunk.sequence.suspect = True
-        self.scheduler.restart(self.new_pool())
+        self.scheduler.restart(self.new_pool(), [chunk.sequence for chunk in self.scheduler.schedule()])
         self.slots.clear()
 
     def steps(self, count):
@@ -100,6 +98,8 @@ class FakeEngine:
         for chunk in chunks:
             sequence, keys = chunk.sequence, true_keys(chunk.sequence)
             assert chunk.start < chunk.stop
+            if scheduler.caching and chunk.stop > sequence.shareable:  # an edited token is in the chunk
+                assert chunk.start >= sequence.shareable // PAGE * PAGE
             own = {sequence.pages[index // PAGE] for index in range(chunk.start, chunk.stop)}
             assert not own & written and all(SPARE_PAGES <= page < scheduler.pool.size for page in own)
             written |= own

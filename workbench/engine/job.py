@@ -25,6 +25,7 @@ class Job(Sequence):
         self.sampled: list[Scored] = []
         self.scores: dict[int, Scored] = {}  # by token index
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
+        self.failed_alone = 0  # steps, since its last token
         self.encode_seconds = 0.0
         self.started: float | None = None
         self._created = perf_counter()
@@ -56,7 +57,16 @@ class Job(Sequence):
         if len(self.token_ids) + 1 - self.num_given < self.request.max_tokens:
             self.token_ids.append(~row)
 
-    def drop_unread(self) -> None:
+    def start_over(self) -> None:
+        """Forget all that a failed step may have left. Recomputing the tokens records it again."""
+        self._drop_unread()
+        self.features.clear()
+        if not self.sampled:
+            self.scores.clear()
+        if self.tapper is not None:
+            self.tapper.clear()
+
+    def _drop_unread(self) -> None:
         del self.token_ids[self.num_given + len(self.sampled) :]
 
     def append(self, token: Scored) -> None:
@@ -111,7 +121,7 @@ class Job(Sequence):
 
     def _notify(self, text: str, token: Scored | None) -> None:
         if self.finish_reason is not None:
-            self.drop_unread()
+            self._drop_unread()
             if not self._detokenizes_live:
                 stops = self.request.stop_token_ids
                 self._text.add(b"".join(self._bytes_of(t) for t in self.sampled if t.token_id not in stops))

@@ -1,5 +1,6 @@
 """The engine: one thread that owns the device, and takes work from any other."""
 
+import os
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import TypeVar
 
 import torch
 
+from workbench.engine import failures
 from workbench.engine.batch import PendingRequest, as_finished
 from workbench.engine.in_flight import InFlight
 from workbench.engine.job import Job
@@ -24,7 +26,6 @@ from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.scheduling.scheduler import Chunk, Scheduler
 from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError
-from workbench.models.loading.loader import lacks_bfloat16
 from workbench.models.tokenizer import Tokenizer
 from workbench_kernels import PAGE_SIZE
 
@@ -68,6 +69,7 @@ class Engine:
         self._host_seconds = 0.0
         self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._gate = threading.RLock()  # orders posts against closing
+        self._process = os.getpid()
         self.closed = False
         self.failure: str | None = None  # why it closed, if it did so by itself
         self._thread = threading.Thread(target=self._serve, name="workbench-engine", daemon=True)
@@ -148,13 +150,24 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    @property
+    def forked(self) -> bool:
+        """True in a forked child, which has a copy of the engine but not its thread."""
+        return os.getpid() != self._process
+
     def check_open(self) -> None:
+        if self.forked:
+            raise EngineError(
+                "This model was loaded in another process, and a fork does not copy its engine. Load the "
+                "model in the child, and start children with multiprocessing.get_context('spawn')."
+            )
         if self.closed:
             raise EngineError(self.failure or "This model has been closed: load it again.")
 
     def _post(self, message: Callable[[], object]) -> None:
         if threading.current_thread() is self._thread:
             raise EngineError("A hook cannot use the model that is running it: compute what it needs first.")
+        self.check_open()  # a fork may have copied the lock while it was held
         with self._gate:
             self.check_open()
             self._inbox.put(message)
@@ -221,7 +234,7 @@ class Engine:
             launched = self._launch(chunks) if chunks else None
         except Exception as error:
             if earlier is None or self._read(earlier):
-                self._recover(chunks, error)
+                self._recover([chunk.sequence for chunk in chunks] or list(self._jobs.values()), error)
             return
         if (earlier is None or self._read(earlier)) and launched is not None:
             if launched.may_wait:
@@ -243,29 +256,33 @@ class Engine:
         """Hand a step's tokens to their jobs. False means that it failed, which voids any later step too."""
         try:
             tokens = self._runner.read(step)
-            self._check_finite(step.chunks, tokens)
         except Exception as error:
-            self._recover(step.chunks, error)
+            self._recover([chunk.sequence for chunk in step.chunks], error)
+            return False
+        not_finite = _jobs_with_nan(step.chunks, tokens)
+        # Through masked attention a NaN reaches the earlier tokens of its chunk, whose pages may be shared.
+        # An edited token never shares a chunk with such pages, so its NaN stays within its request.
+        if unedited := [
+            job for job, _, stop, _ in step.chunks if job in not_finite and stop <= job.shareable
+        ]:
+            self._recover(unedited, failures.not_finite(self._runner.dtype, self._runner.device))
             return False
         for job, _, stop, _ in step.chunks:
-            if job.future in self._jobs:  # it may have stopped since the launch
+            if job.future not in self._jobs:  # it has ended since the launch
+                continue
+            if job in not_finite:
+                self._finish(job, failures.not_finite_after_edit())
+            else:
                 self._advance(job, stop, tokens.get(job))
         return True
-
-    def _check_finite(self, chunks: Sequence[Chunk[Job]], tokens: Mapping[Job, Scored]) -> None:
-        """NaN fails the whole step: through masked attention it reaches earlier tokens, and shared pages."""
-        scores = [(job, s) for job, _, _, _ in chunks if not job.sampled for s in job.scores.values()]
-        for job, scored in chain(tokens.items(), scores):
-            if scored.logprob != scored.logprob:
-                raise _NotFiniteError(self._not_finite(job))
 
     def _advance(self, job: Job, stop: int, token: Scored | None) -> None:
         """This runs callers' code. Whatever that raises ends this job and no other."""
         try:
             if job.tapper is not None and job.tapper.error is not None:
-                raise _without_locals(job.tapper.error)
+                raise failures.without_locals(job.tapper.error)
             if token is not None:
-                job.suspect = False
+                job.suspect, job.failed_alone = False, 0
                 job.append(token)
             if job.finish_reason is None or not job.is_done(stop):
                 return
@@ -284,61 +301,29 @@ class Engine:
             else:
                 job.future.set_exception(outcome)
 
-    def _recover(self, chunks: Sequence[Chunk[Job]], error: Exception) -> None:
-        """Retry each sequence of a failed step alone, so that only one that fails by itself is lost."""
+    def _recover(self, suspects: Sequence[Job], error: Exception) -> None:
+        """Compute everything again, each suspect alone at first. Only one that fails by itself is lost."""
         traceback.clear_frames(error.__traceback__)  # they hold the step's tensors
         self._runner.check()
-        self._scheduler.restart(self._new_pool())
+        for job in suspects:
+            job.failed_alone += job.suspect or len(self._jobs) == 1
+        # A lone job is tried twice: the cache may have been what was too large, or the fault may pass.
+        guilty = [job for job in suspects if job.failed_alone > 1 and job.future in self._jobs]
+        for job in guilty:
+            self._finish(job, failures.step_failed(error))
+        self._scheduler.restart(self._new_pool(), suspects)
         self._runner.clear_cache()
         for job in self._jobs.values():
-            job.drop_unread()
-            if not job.sampled:
-                job.scores.clear()
-        # Even a lone sequence is retried: the cache may have been what was too large, or spoilt.
-        for job in [chunk.sequence for chunk in chunks] or list(self._jobs.values()):
-            if job.suspect and job.future in self._jobs:
-                self._finish(job, _explain(error))
-            job.suspect = True
+            job.start_over()
+            if guilty:
+                job.failed_batches = 0
 
     def _new_pool(self) -> BlockPool:
         capacity = self._capacity
         affordable = partial(capacity.affordable_pages, self._runner.device)
         return BlockPool(capacity.first_pages, capacity.most_pages, affordable)
 
-    def _not_finite(self, job: Job) -> str:
-        if job.shareable < len(job):
-            return "The logits are not finite after an edit: make the edit smaller."
-        if self._runner.dtype == torch.float16:
-            wider = "'float32'" if lacks_bfloat16(self._runner.device) else "'bfloat16' or 'float32'"
-            return f"The logits are not finite: float16 overflowed. Load with dtype={wider}."
-        return "The logits are not finite: the weights may be damaged, so download them again."
 
-
-class _NotFiniteError(Exception):
-    pass
-
-
-def _without_locals(error: BaseException) -> BaseException:
-    """A notebook keeps its last error. The frames above the hook's own would keep the weights."""
-    assert error.__traceback__ is not None
-    for frame, _ in list(traceback.walk_stack(error.__traceback__.tb_frame)):
-        with suppress(RuntimeError):  # still running
-            frame.clear()
-    return error
-
-
-def _explain(error: Exception) -> EngineError:
-    if isinstance(error, EngineError):
-        return error
-    if isinstance(error, _NotFiniteError):
-        return EngineError(str(error))
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error):
-        message = (
-            "Out of memory, even with this request running alone. Lower max_pixels, the number of frames "
-            "or max_num_batched_tokens."
-        )
-    else:
-        message = f"The request failed in the engine: {type(error).__name__}: {error}"
-    explained = EngineError(message)
-    explained.__cause__ = error
-    return explained
+def _jobs_with_nan(chunks: Sequence[Chunk[Job]], tokens: Mapping[Job, Scored]) -> set[Job]:
+    scores = [(job, s) for job, _, _, _ in chunks if not job.sampled for s in job.scores.values()]
+    return {job for job, scored in chain(tokens.items(), scores) if scored.logprob != scored.logprob}

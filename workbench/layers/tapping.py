@@ -25,6 +25,14 @@ class Tapper:
             tap: {} for tap in self.taps if isinstance(tap, Capture)
         }
 
+    def clear(self) -> None:
+        """Forget what has been recorded, pooled sums included."""
+        self.error = None
+        for capture, stores in self._stores.items():
+            stores.clear()
+            if capture.into is not None:
+                capture.into.zero_()
+
     def at(self, site: str, layer: int, media: int = 0) -> list[Tap]:
         if site not in self.sites or self.error is not None:
             return []

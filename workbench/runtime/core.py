@@ -161,6 +161,8 @@ def _make_room(load: LoadPlan) -> None:
 
 
 def _stop(engine: Engine, workers: Workers | None) -> None:
+    if engine.forked:  # the workers are the parent's
+        return
     try:
         engine.close()
     finally:

@@ -1,7 +1,9 @@
 """Decide which tokens each step computes."""
 
 import heapq
+import itertools
 from collections import deque
+from collections.abc import Collection
 from typing import Generic, NamedTuple, TypeVar
 
 from workbench.engine.scheduling.blocks import BlockPool
@@ -20,8 +22,8 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """First come, first served, within one token budget per step.
 
-    A partial prefill uses up the budget, so only the newest running sequence can be one: the order of
-    arrival puts decodes first. When pages run out, the newest sequence gives up its own and starts over.
+    When pages run out, the newest sequence gives up its own and starts over. After a failed step, its
+    sequences run alone, one after another, until each has sampled a token. Then all are batched again.
     """
 
     def __init__(
@@ -35,12 +37,15 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self._arrivals = itertools.count()
+        self._isolating = False
         self._free_slots: list[int] = []  # a heap, so that the slots in use stay low
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.running)
 
     def add(self, sequence: S) -> None:
+        sequence.arrival = next(self._arrivals)
         self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
@@ -52,6 +57,8 @@ class Scheduler(Generic[S]):
 
         It leaves out a sequence that has nothing to compute, as it waits for its last token to be read.
         """
+        if self._isolating:
+            self._isolate_next_suspect()
         chunks: list[Chunk[S]] = []
         budget, preemptions = self.max_tokens, self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
@@ -60,20 +67,41 @@ class Scheduler(Generic[S]):
                 continue
             if length > len(sequence.pages) * self.page_size and not self._add_page(sequence):
                 break
-            stop = length if length <= start + budget else start + budget
+            stop = length if length == start + 1 else self._chunk_end(sequence, budget)
             chunks.append(self._advance(sequence, stop, False))
             budget -= stop - start
         while budget and self.preemptions == preemptions and self._admit():
             sequence = self.running[-1]
-            chunks.append(self._advance(sequence, min(len(sequence), sequence.num_computed + budget), True))
+            chunks.append(self._advance(sequence, self._chunk_end(sequence, budget), True))
             budget -= chunks[-1].stop - chunks[-1].start
         return chunks
 
-    def restart(self, pool: BlockPool) -> None:
+    def restart(self, pool: BlockPool, suspects: Collection[S] = ()) -> None:
         """After a failed step, trust no page: every sequence is recomputed, in a new pool."""
         while self.running:
             self._requeue_newest()
-        self.pool = pool
+        self.pool, self._isolating = pool, True
+        for sequence in suspects:
+            sequence.suspect = True
+            if len(suspects) > 1:
+                sequence.failed_batches += 1
+                if sequence.failed_batches > 1:  # each has worked alone, so the batch is too large
+                    sequence.batch_limit = len(suspects) // 2
+
+    def _isolate_next_suspect(self) -> None:
+        """A sequence that has passed its trial steps aside for the next suspect, if there is one."""
+        if self.running and self.running[0].suspect:
+            return
+        self._isolating = any(sequence.suspect for sequence in self.waiting)
+        while self._isolating and self.running:
+            self._requeue_newest()
+        self.waiting = deque(sorted(self.waiting, key=lambda waiting: (not waiting.suspect, waiting.arrival)))
+
+    def _chunk_end(self, sequence: S, budget: int) -> int:
+        """Pages that others may share are computed a step before any edited token, out of its reach."""
+        start, shared = sequence.num_computed, sequence.shareable // self.page_size * self.page_size
+        stop = min(len(sequence), start + budget)
+        return shared if self.caching and start < shared and sequence.shareable < stop else stop
 
     def _add_page(self, sequence: S) -> bool:
         """Preempt newer sequences until there is a page. False means that this one had to go as well."""
@@ -88,7 +116,8 @@ class Scheduler(Generic[S]):
         if not self.waiting or len(self.running) >= self.max_seqs:
             return False
         sequence = self.waiting[0]
-        if self.running and (sequence.suspect or self.running[0].suspect):
+        limit = 1 if self._isolating else min(each.batch_limit for each in (sequence, *self.running))
+        if len(self.running) >= limit:
             return False
         # The last token is always computed, for its logits.
         usable = min(sequence.skippable, len(sequence) - 1) // self.page_size if self.caching else 0

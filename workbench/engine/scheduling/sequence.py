@@ -24,7 +24,10 @@ class Sequence:
         self.pages: list[int] = []
         self.slot = -1  # while it runs: its row in the tables that last from step to step
         self.num_published = 0  # pages offered to the prefix cache
-        self.suspect = False  # was part of a failed step, and must now run alone
+        self.arrival = 0  # its place among all that the scheduler has been given
+        self.suspect = False  # was part of a failed step, and runs alone until it has sampled a token
+        self.failed_batches = 0  # that it was part of, and for which no sequence was to blame
+        self.batch_limit = sys.maxsize  # the most sequences in a step with it
         self._hashes: list[bytes] = []
 
         # From an edit on, pages belong to this request alone, so no edit can leak through the cache.

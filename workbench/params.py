@@ -156,6 +156,9 @@ class MediaOptions:
     backend: str | None = setting(None, choice("pyav", "decord"), "the video reader: pyav or decord")
     do_image_splitting: bool | None = setting(None, SWITCH, "cut pictures into tiles (SmolVLM)")
     detail: str | None = setting(None, choice("low"), "low limits the area to 512x512")
+    colour_profile: str | None = setting(
+        None, choice("ignore", "convert"), "ignore a picture's colour profile (default), or convert to sRGB"
+    )
 
     def __post_init__(self) -> None:
         checks.check_settings(self)

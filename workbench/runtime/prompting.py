@@ -21,6 +21,10 @@ DEFAULT_MEDIA_LIMIT = 4096  # of each kind in one prompt
 _ANSWER_TOKENS = 512
 
 
+class ContextLengthError(InputError):
+    """The prompt leaves no room for an answer."""
+
+
 @dataclass(frozen=True)
 class PromptBuilder:
     family: Family
@@ -103,7 +107,10 @@ class PromptBuilder:
     def _check_characters(self, count: int) -> None:
         """Refuse a text that cannot fit before tokenising it. No token here is over 128 characters."""
         if count > 128 * self.context:
-            raise InputError(f"{count:,} characters cannot fit max_model_len={self.context}: shorten them.")
+            raise ContextLengthError(
+                f"{count:,} characters cannot fit the maximum context length, "
+                f"max_model_len={self.context}: shorten them."
+            )
 
     def _placeholders_in(self, ids: list[int]) -> Iterator[tuple[slice, list[Kind]]]:
         """Each placeholder, with the kinds that it can stand for."""
@@ -192,9 +199,10 @@ class PromptBuilder:
         remedy = "Lower max_pixels, fps or nframes" if sum(costs) > text else "Shorten the text"
         if self.context < self.family.spec.context:
             remedy += f", or raise max_model_len (up to {self.family.spec.context})"
-        return InputError(
+        return ContextLengthError(
             f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts}), which leaves "
-            f"no room for an answer within max_model_len={self.context}. {remedy}."
+            f"no room for an answer within the maximum context length, max_model_len={self.context}. "
+            f"{remedy}."
         )
 
 

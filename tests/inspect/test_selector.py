@@ -181,3 +181,14 @@ def test_layer_and_layers_are_one_argument(result, call):
 def test_a_layer_given_by_position_and_by_keyword_is_refused(result):
     with pytest.raises(wb.InputError, match="both layer and layers"):
         result.activations("q", 0, layers=1)
+
+
+def test_a_capture_steps_back_from_the_end_of_the_answer(shapes):
+    backwards = slice(None, None, -2)
+    r = shapes.ask(None, "Hi", max_tokens=4, capture=wb.capture("embed", tokens=backwards))
+    torch.testing.assert_close(r.captured["embed"], r.activations("embed", tokens=backwards).flip(0))
+
+
+def test_a_capture_of_a_token_that_cannot_exist_is_refused(shapes):
+    with pytest.raises(wb.InputError, match="500"):
+        shapes.ask(None, "Hi", max_tokens=3, capture=wb.capture("embed", tokens=[0, 500]))

@@ -85,6 +85,8 @@ class CaptureSpec:
             selector = replace(selector, box=None, name="picture")
         tokens = selector.rows(TokenContext(family, prompt, Layout(prompt), family.spec.context), self.site)
         past_prompt = selector.indices is not None and not in_tower(self.site) and tokens.max() >= len(prompt)
+        if past_prompt and isinstance(selector.indices, slice) and (selector.indices.step or 1) < 0:
+            tokens = np.arange(tokens.max() + 1)  # its steps count back from an end that is not known yet
         deferred = past_prompt or selector is not self.selector
         tap = CaptureTap(
             site=self.site,
@@ -174,7 +176,13 @@ def captured(run: Run) -> dict[str, Tensor]:
 
 
 def check_captures_fit(runs: Sequence[Run]) -> None:
-    """Refuse prepared runs whose captures the host could not hold."""
+    """Refuse prepared runs whose captures the host could not hold, or that name a token past the end."""
+    for run in runs:
+        most = len(run.prompt) + (run.params.max_tokens or 0)
+        longest = TokenContext(run.runtime.family, run.prompt, Layout(run.prompt), most)
+        for tap in capture_taps(run):
+            if tap.deferred and tap.deferred.selector.indices is not None and not tap.deferred.selector.of:
+                tap.deferred.selector.rows(longest, tap.site)
     kept = sum(capture_nbytes(run, tap) for run in runs for tap in capture_taps(run) if tap.out is None)
     passing = max(
         (sum(capture_nbytes(run, tap) for tap in capture_taps(run) if tap.out) for run in runs), default=0

@@ -10,6 +10,7 @@ from typing import Any
 import llvmlite.binding
 import numba
 from numba.core.codegen import get_host_cpu_features
+from numba.core.errors import NumbaError
 
 _override = numba.config.CPU_FEATURES
 _FEATURES = (get_host_cpu_features() if _override is None else _override).split(",")
@@ -42,7 +43,7 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
     # Numba notices edits to the function's own file only, but the code also depends on its neighbours.
     function.__qualname__ = f"{function.__name__}_{_DIGEST}"
     try:
-        return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+        return _compile_cached(function, signature)
     except (OSError, RuntimeError) as error:
         compiled = numba.cfunc(signature, error_model="numpy")(function)
         warnings.warn(
@@ -51,3 +52,17 @@ def compile_function(function: Callable[..., Any], signature: Any) -> Any:
             stacklevel=2,
         )
         return compiled
+
+
+def _compile_cached(function: Callable[..., Any], signature: Any) -> Any:
+    build = numba.cfunc(signature, cache=True, error_model="numpy")
+    try:
+        return build(function)
+    except NumbaError:
+        raise
+    except Exception:  # Unpickling a damaged file can raise anything.
+        folder = Path(numba.njit(cache=True)(function).stats.cache_path)
+        module = Path(function.__code__.co_filename).stem
+        for path in folder.glob(f"{module}.{function.__qualname__}-*.nb[ic]"):
+            path.unlink(missing_ok=True)
+        return build(function)

@@ -18,7 +18,15 @@ from workbench.errors import InputError
 
 DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 LAPTOP_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_METADATA = ["*.json", "*.jinja", "*.txt", "*.tiktoken"]
+# Only what we or transformers' processor read: offline, the hub's client refuses a cache that lacks a file
+# which was asked for and which the repo has.
+_METADATA = [
+    "config.json", "generation_config.json", "chat_template.jinja", "chat_template.json",
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+]  # fmt: skip
+_VOCABULARY = ["vocab.json", "merges.txt", "qwen.tiktoken"]  # read where there is no tokenizer.json
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
 
 
 @dataclass(frozen=True)
@@ -43,22 +51,43 @@ class Checkpoint:
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
             raise InputError(f"{name!r} is neither a folder nor a hub name. {_alternatives(name)}")
         folder = _download(name, revision, _METADATA, tqdm_class=_NoBar)
-        return cls(name, folder, folder.name)
+        checkpoint = cls(name, folder, folder.name)
+        if not (folder / "tokenizer.json").is_file():
+            checkpoint._fetch(_VOCABULARY, tqdm_class=_NoBar)
+        return checkpoint
 
     def fetch_weights(self) -> None:
-        missing = [path.name for path in self.weight_files if not path.is_file()]
-        if missing and self.revision is not None:
-            _download(self.name, self.revision, missing)
+        """Download the first form of the weights that the repo lists, unless the cache has a whole one."""
+        if self.revision is None or all(map(Path.is_file, self.weight_files)):
+            return
+        for single in _WEIGHTS:
+            if not self._fetch([single]):
+                return
+            self._fetch([f"{single}.index.json"], tqdm_class=_NoBar)
+            if shards := self._shards(single):
+                if missing := self._fetch(shards):
+                    raise _no_weights(self.name, f"{missing[0]}, which its {single}.index.json names")
+                return
+        raise _no_weights(self.name, f"{' or '.join(_WEIGHTS)}, whole or in shards")
 
     @property
     def weight_files(self) -> list[Path]:
-        """In transformers' order of preference. Saving one file over shards leaves their index behind."""
-        for single in "model.safetensors", "pytorch_model.bin":
+        """A single file comes before an index, because saving one over shards leaves their index behind."""
+        for single in _WEIGHTS:
             if (self.folder / single).is_file():
                 return [self.folder / single]
-            if shards := self.read_json(f"{single}.index.json").get("weight_map"):
-                return [self.folder / name for name in sorted(set(shards.values()))]
-        return [self.folder / "model.safetensors"]
+            if shards := self._shards(single):
+                return [self.folder / name for name in shards]
+        return [self.folder / _WEIGHTS[0]]
+
+    def _shards(self, single: str) -> list[str]:
+        return sorted(set((self.read_json(f"{single}.index.json").get("weight_map") or {}).values()))
+
+    def _fetch(self, files: list[str], **options: Any) -> list[str]:
+        """Download those of the files that the repo lists, and return the others."""
+        # The client warns if nothing matches, and config.json is already here.
+        _download(self.name, self.revision, ["config.json", *files], **options)
+        return [file for file in files if not (self.folder / file).is_file()]
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -125,8 +154,49 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
     try:
         return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
     except Exception as error:  # the hub client raises OSError, ValueError and its HTTP library's errors
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"Could not fetch {name!r} from the hub ({cause}). {_alternatives(name)}") from error
+        raise InputError(_why_not_fetched(name, revision, error)) from error
+
+
+def _why_not_fetched(name: str, revision: str | None, error: Exception) -> str:
+    from huggingface_hub import errors, is_offline_mode
+
+    log_in = "run `hf auth login` or set HF_TOKEN"
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{name!r} is gated. Ask for access at https://huggingface.co/{name}, "
+            f"and once it is granted, {log_in} with a token of that account."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return (
+            f"{name!r} has no such revision: {revision or 'main'!r}. "
+            "Set revision to one of the repo's branches, tags or commits."
+        )
+    unauthorized = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401
+    if unauthorized and "Invalid credentials" in str(error):
+        return f"The hub refused your token for {name!r}: {log_in} with a valid one."
+    if unauthorized or isinstance(error, errors.RepositoryNotFoundError):
+        return (
+            f"{name!r} was not found on the hub, and is not a folder here. Check the spelling. "
+            f"If the repo is private, {log_in}. {_alternatives(name)}"
+        )
+    # The client puts its reason on later lines, or in the error that it wraps.
+    cause = " ".join(str(error).split()) or type(error).__name__
+    if error.__cause__ and (inner := " ".join(str(error.__cause__).split())) not in cause:
+        cause += f" {inner}"
+    if is_offline_mode():
+        which = repr(name) if revision is None else f"{name!r} at revision {revision!r}"
+        return (
+            f"HF_HUB_OFFLINE is set, and the cache does not hold all of {which}. Load it once with that "
+            f"variable unset. {_alternatives(name)} The hub's client says: {cause}"
+        )
+    return f"Could not fetch {name!r} from the hub ({cause}). {_alternatives(name)}"
+
+
+def _no_weights(name: str, files: str) -> InputError:
+    return InputError(
+        f"{name!r} has no {files}. If the hub is out of reach or HF_HUB_OFFLINE is set, only the cache was "
+        "searched: load it once online. Otherwise name a repo or a revision that holds the whole weights."
+    )
 
 
 def _alternatives(failed: str) -> str:

@@ -44,7 +44,7 @@ def draw_heat(
             their colour.
     """
     canvas = rgb_copy(image)
-    values = _checked_grid(grid)
+    values = checked_grid(grid)
     rows, cols = values.shape
     width, height = canvas.size if extent is None else extent
     cell_width = check_number("the extent's width", width, canvas.width - 0.5) / cols
@@ -78,7 +78,7 @@ def draw_heat(
     return canvas
 
 
-def _checked_grid(grid: np.ndarray) -> np.ndarray:
+def checked_grid(grid: np.ndarray) -> np.ndarray:
     values = np.asarray(grid)
     if values.ndim != 2 or not values.size or values.dtype.kind not in "biuf":
         raise InputError(

@@ -2,14 +2,18 @@
 
 import io
 import textwrap
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle, pairwise
 from statistics import fmean
 from typing import Any
 
-from matplotlib import font_manager
+from matplotlib import font_manager, rc_context
+from matplotlib.backends.backend_agg import RendererAgg
+from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from PIL import Image
 
 from workbench.samples import data_dir
@@ -17,6 +21,11 @@ from workbench.viz.boxes import PALETTE
 
 _INK, _MUTED, _RULE = "#1c2026", "#69707a", "#e4e6ea"
 _MARKERS = "osD^vPX"  # tell the lines apart in grey print
+_WIDTH, _DPI = 560, 100  # pixels
+# In pixels: the legend's width without its margins, and what a column needs beside its text.
+_LEGEND_WIDTH, _HANDLE_WIDTH = 530, 56
+_LEGEND_SIZE = 9  # points
+_LONGEST_LABEL = 200  # characters
 
 
 @dataclass(frozen=True)
@@ -27,6 +36,12 @@ class Series:
 
 class Plot(Figure):
     """A figure that a notebook shows even if pyplot was never imported."""
+
+    def savefig(self, fname: Any, **options: Any) -> None:
+        """Embed TrueType in PDF and PostScript. Many publishers refuse matplotlib's default, Type 3."""
+        # PdfPages writes its fonts when it is closed, and they must be of the type that its pages assumed.
+        with rc_context({} if isinstance(fname, PdfPages) else {"pdf.fonttype": 42, "ps.fonttype": 42}):
+            super().savefig(fname, **options)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, int]]:
         self.savefig(file := io.BytesIO(), format="png", dpi=200)
@@ -47,10 +62,7 @@ def line_plot(
 
     `categories` are not joined by lines. A `unit` measure is shown from 0 to 1.
     """
-    labelled = [line for line in series if line.label]
-    legend_columns = 1 if any(len(line.label) > 30 for line in labelled) else 2 + (len(labelled) == 3)
-    height = 3.5 + 0.2 * -(-len(labelled) // legend_columns)
-    figure = Plot(figsize=(5.6, height), dpi=100, facecolor="white")
+    figure = Plot(figsize=(_WIDTH / _DPI, 3.5), dpi=_DPI, facecolor="white")
     figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.07)
     axes = figure.add_subplot(facecolor="white")
     handles = []
@@ -77,7 +89,9 @@ def line_plot(
         names = [textwrap.fill(text, width, max_lines=4, placeholder="…") for text in ticks.values()]
         axes.set_xticks(list(ticks), names, **_lettering(names, 9))
         axes.minorticks_off()
+    x_label = "\n".join(_wrapped(x_label, 10, 4 * _DPI))
     axes.set_xlabel(x_label, labelpad=6, **_lettering([x_label], 10))
+    y_label = "\n".join(_wrapped(y_label, 10, 2.4 * _DPI))
     axes.set_ylabel(y_label, labelpad=6, **_lettering([y_label], 10))
     axes.set_title(caption, loc="right", fontsize=8.5, color=_MUTED)
     axes.tick_params(color=_MUTED, labelcolor=_INK, labelsize=9, length=3)
@@ -86,13 +100,8 @@ def line_plot(
     axes.set_axisbelow(True)
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set_color(_MUTED)
-    if labelled:
-        labels = [_shortened(line.label) for line in series]
-        legend = figure.legend(
-            handles, [" "] * len(labels), loc="outside upper left", ncols=legend_columns, frameon=False
-        )
-        for text, label in zip(legend.get_texts(), labels):
-            text.set(text=label, **_lettering([label], 9))
+    if any(line.label for line in series):
+        _add_legend(figure, handles, [line.label for line in series])
     return figure
 
 
@@ -101,10 +110,42 @@ def as_picture(figure: Figure) -> Image.Image:
     return Image.open(file)
 
 
-def _shortened(label: str) -> str:
-    """From the middle, because prompts often share their start and the settings come last."""
-    line = " ".join(label.split())
-    return line if len(line) <= 72 else f"{line[:36]}…{line[-35:]}"
+def _add_legend(figure: Figure, handles: list[Any], labels: Sequence[str]) -> None:
+    """Above the plot, in as many columns as fit. The figure grows by the legend's height."""
+    wrapped = [_wrapped(label, _LEGEND_SIZE, _LEGEND_WIDTH - _HANDLE_WIDTH) for label in labels]
+    widest = max(_width(line, _LEGEND_SIZE) for lines in wrapped for line in lines)
+    columns = max(1, min(int(_LEGEND_WIDTH / (widest + _HANDLE_WIDTH)), 4))
+    # Labels are set afterwards, since matplotlib leaves out one that starts with an underscore.
+    legend = figure.legend(
+        handles, [" "] * len(labels), loc="outside upper left", ncols=columns, frameon=False,
+        fontsize=_LEGEND_SIZE, handlelength=2, handletextpad=0.8, columnspacing=1.5,
+    )  # fmt: skip
+    for text, lines in zip(legend.get_texts(), wrapped):
+        text.set(text="\n".join(lines), **_lettering(lines, _LEGEND_SIZE))
+    figure.set_figheight(figure.get_figheight() + legend.get_window_extent().height / _DPI)
+
+
+def _wrapped(label: str, size: float, width: float) -> list[str]:
+    """Lines of at most `width` pixels.
+
+    A long label loses its middle, because prompts often share their start and the settings come last.
+    """
+    rest, lines = " ".join(label.split()), list[str]()
+    if len(rest) > _LONGEST_LABEL:
+        rest = f"{rest[: _LONGEST_LABEL // 2]}…{rest[-_LONGEST_LABEL // 2 :]}"
+    while _width(rest, size) > width:
+        fits = max(1, bisect_right(range(1, len(rest)), width, key=lambda end: _width(rest[:end], size)))
+        space = rest.rfind(" ", 0, fits + 1)
+        end = space if space > 0 else fits
+        lines.append(rest[:end])
+        rest = rest[end:].lstrip()
+    return [*lines, rest]
+
+
+def _width(line: str, size: float) -> float:
+    """In pixels, in the font that will draw it."""
+    font = Text(**_lettering([line], size)).get_fontproperties()
+    return RendererAgg(1, 1, _DPI).get_text_width_height_descent(line, font, ismath=False)[0]
 
 
 def _lettering(texts: Sequence[str], size: float) -> dict[str, Any]:

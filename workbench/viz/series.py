@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from workbench.samples import data_dir
+from workbench.viz.effects import LEAST_NATS
 
 _BLUE, _GREY, _RED = "#0066dd", "#7b8494", "#cc4400"
 _SHORT = {"vision output": "out", "embeddings": "emb"}
@@ -65,7 +66,11 @@ def draw_scan(places: Sequence[int], values: Sequence[float], baseline: float, t
     axes = _axes()
     axes.plot(places, values, "o-", color=_BLUE, ms=4, lw=1.4, label="edited")
     axes.axhline(baseline, color=_GREY, ls="--", lw=1, label="not edited")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    low, high = axes.get_ylim()
+    if high - low < LEAST_NATS:
+        high = min((low + high + LEAST_NATS) / 2, 0.05 * LEAST_NATS)  # no log-probability is above 0
+        axes.set_ylim(high - LEAST_NATS, high)
     axes.set(xlabel="layer", ylabel="log-probability")
     font = FontProperties(fname=data_dir() / "fonts" / "wqy-microhei.ttc", size=11)
     axes.set_title(title, loc="left", fontproperties=font, parse_math=False)

@@ -21,8 +21,9 @@ from workbench.inspect.tensors.score import encode_answer
 from workbench.prompt import Visual
 from workbench.runtime.answer import TokenOffsets
 from workbench.runtime.run import Run
-from workbench.viz import draw_boxes, draw_heat, html
+from workbench.viz import draw_boxes, html
 from workbench.viz.canvas import one_line
+from workbench.viz.effects import draw_effects
 from workbench.viz.series import draw_scan
 
 # Each may hold a picture of its own, or a donor's activations.
@@ -43,15 +44,17 @@ class Scan:
         return self.logprobs - self.baseline
 
     def draw(self) -> Image.Image:
-        """A curve over layers, a map of the effect's size over a grid, or boxes labelled with theirs."""
+        """A curve over layers, a map of the effect over a grid, or boxes labelled with theirs."""
         if self._visual is None:
             return draw_scan(
                 self.places, self.logprobs.tolist(), self.baseline, one_line(repr(self.text), 12, 330)
             )
         picture = backdrops(self._visual)[0].resize(self._visual.source_size)
         if self.logprobs.ndim == 2:
-            return draw_heat(picture, self.effect.abs().numpy())
-        return draw_boxes(picture, [Box(f"{x:+.2f}", box) for x, box in zip(self.effect, self.places)])
+            return draw_effects(picture, self.effect.numpy())
+        return draw_boxes(
+            picture, [Box(f"{float(x):+z.2f}", box) for x, box in zip(self.effect, self.places)]
+        )
 
     def __repr__(self) -> str:
         strongest = int(self.effect.abs().argmax())

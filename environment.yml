@@ -11,10 +11,12 @@ dependencies:
   - ipywidgets>=8.1
   - pip
   - pip:
-      - torch>=2.11
+      - av>=14.1
+      - numba>=0.61,<0.69
+      - torch>=2.11,<2.15
       - torchvision>=0.26
-      - transformers>=5.27,<6
-      - gradio>=6.24,<7
+      - transformers>=5.27,<5.28
+      - gradio>=6.24,<6.35
       - decord>=0.6; platform_machine == "x86_64" or platform_machine == "AMD64"
       - -e .[lab,server]
       # flash-attn is optional, and compiles against the torch above, so it cannot be part of this step.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import torch
@@ -25,7 +26,13 @@ _WAIT = 2
 def why_no_replay(ops: Ops, enforce_eager: bool) -> str | None:
     if enforce_eager:
         return "enforce_eager=True"
-    return None if ops.choices["paged_attention"].backend == "cpu" else "it needs the float32 CPU kernels"
+    if ops.choices["paged_attention"].backend != "cpu":
+        return "it needs the float32 CPU kernels"
+    try:
+        import_module("workbench_kernels.cpu.tape")  # which watches torch through a private class
+    except ImportError as error:
+        return f"torch {torch.__version__} lacks what records a step: {error}"
+    return None
 
 
 class DecodeReplay:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,11 @@ _NCCL_DEFAULTS = {
     "NCCL_SOCKET_IFNAME": "lo",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "2",  # on a fault, abort the group and spare the process
 }
+# torch has no public way to give a group of one's own a timeout, or to keep gloo on the loopback address.
+_PRIVATE_NAMES = {
+    "gloo": ("ProcessGroupGloo._Options._devices", "ProcessGroupGloo._Options._timeout"),
+    "nccl": ("ProcessGroupNCCL.Options._timeout",),
+}
 
 
 class LostContactError(RuntimeError):
@@ -34,6 +40,14 @@ def check_backend(device: torch.device) -> None:
     name = "nccl" if device.type == "cuda" else "gloo"
     if os.name != "posix" or not dist.is_available() or not getattr(dist, f"is_{name}_available")():
         raise InputError(f"Several ranks need Linux or macOS, and a torch built with {name}: use one rank.")
+    for private in _PRIVATE_NAMES[name]:
+        try:
+            attrgetter(private)(dist)
+        except AttributeError as error:
+            raise InputError(
+                f"Several ranks need torch.distributed.{private}, which torch {torch.__version__} lacks. "
+                "Run pip install . in the clone for a version that has it, or use one rank."
+            ) from error
 
 
 class Group:

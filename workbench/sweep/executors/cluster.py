@@ -11,7 +11,6 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 import ray
-from ray._private.services import canonicalize_bootstrap_address
 
 from workbench.errors import InputError
 
@@ -53,6 +52,8 @@ def _join(address: str) -> None:
     try:
         # Where nothing listens, Ray would go on trying for minutes. It rewrites `auto` and `localhost` first.
         if "://" not in address:
+            from ray._private.services import canonicalize_bootstrap_address
+
             head = urlsplit(f"//{canonicalize_bootstrap_address(address)}")
             socket.create_connection((head.hostname, head.port or 0), _CONNECT_SECONDS).close()
         ray.init(address, logging_level=logging.WARNING)
@@ -66,13 +67,19 @@ def _join(address: str) -> None:
 
 def start_local(cpus: int, cards: Sequence[str]) -> None:
     visible = {"CUDA_VISIBLE_DEVICES": ",".join(cards)} if cards else {}
-    with (
-        patch.dict(os.environ, _PRIVATE | visible),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # read when Ray was imported
-        # With the dashboard and usage statistics both off, this process still asks three clouds' metadata
-        # services where it is running. Ray has no switch for that, and actors do not need the process.
-        patch("ray._private.node.Node.start_api_server"),
-    ):
+    with patch.dict(os.environ, _PRIVATE | visible), ExitStack() as stack:
+        try:
+            # Ray read this one from the environment when it was imported.
+            stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+            # With the dashboard and usage statistics both off, this process still asks three clouds' metadata
+            # services where it is running. Ray has no switch for that, and actors do not need the process.
+            stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        except (AttributeError, ImportError) as error:
+            raise InputError(
+                f"Ray {ray.__version__} lacks a name that keeps a local cluster off the network ({error}), "
+                "so none was started. Run pip install '.[ray]' in the clone for a version that has it, or "
+                "start a cluster yourself and set RAY_ADDRESS."
+            ) from error
         ray.init(
             "local",
             num_cpus=cpus,

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from workbench.errors import InputError, unknown_name
+from workbench.errors import InputError, not_supported, unknown_name
+from workbench.foreign_names import Table
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Setting(NamedTuple):
     help: str
     flag: bool = True  # False if only a Python caller could see its effect
     box: PanelBox | None = None
-    # False if it only ends or reports an answer. A server then leaves the checkpoint's sampling in force.
+    # False if it asks for no sampling. A server then leaves a greedy checkpoint greedy.
     replaces_sampling: bool = True
 
 
@@ -63,6 +64,16 @@ def check_names(what: str, given: Iterable[str], valid: Iterable[str]) -> None:
     for name in given:
         if not isinstance(name, str) or name not in known:
             raise unknown_name(what, name, known)
+
+
+def own_settings(what: str, given: Mapping[str, Any], valid: Iterable[str], foreign: Table) -> dict[str, Any]:
+    """`given` without the foreign settings that are harmless. Any other name that is not valid is refused."""
+    known = set(valid)
+    check_names(what, (name for name in given if name not in foreign), known)
+    for name, value in given.items():
+        if name not in known and not foreign[name].accepts(value):
+            raise not_supported(name, foreign[name])
+    return {name: value for name, value in given.items() if name in known}
 
 
 def check_int(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from inspect import Signature, signature
 from typing import TYPE_CHECKING, Any, Self
 
-from workbench.checks import check_dict, check_names, declared
+from workbench import foreign_names
+from workbench.checks import check_dict, declared, own_settings
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.grounding import Box
@@ -36,6 +37,11 @@ def _with_keywords_of(settings: type, function: Any) -> Signature:
     return Signature([*named, *signature(settings).parameters.values(), rest.replace(name="unknown")])
 
 
+def _check_other_arguments(method: Any, given: Mapping[str, Any]) -> None:
+    names = signature(method).parameters.keys() - {"unknown"}
+    own_settings(f"{method.__name__} argument", given, names, foreign_names.CALL)
+
+
 class LLM:
     """A vision-language model on its own engine. One instance may be used from several threads.
 
@@ -44,29 +50,37 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
-        check_names("LLM argument", settings, ("model", *declared(EngineConfig)))
-        self._runtime = Runtime(model, EngineConfig(**settings))
+        own = own_settings("LLM argument", settings, ("model", *declared(EngineConfig)), foreign_names.ENGINE)
+        self._runtime = Runtime(model, EngineConfig(**own))
 
     # help(), Jupyter and inspect.signature then show each setting with its type and default.
     __init__.__signature__ = _with_keywords_of(EngineConfig, __init__)  # type: ignore[attr-defined]
 
     def generate(
-        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True, capture: Captures = ()
+        self,
+        prompts: Any,
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        capture: Captures = (),
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        **unknown: Any,
     ) -> list[Result]:
         """Continue raw prompts: each is text, or a dict with "prompt" or "prompt_token_ids", and optionally
         "multi_modal_data" and "mm_processor_kwargs".
         """
+        _check_other_arguments(self.generate, unknown)
         listed = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._answer(
-            self._with_params([from_raw(p) for p in listed], sampling_params), use_tqdm, capture
-        )
+        shared = MediaOptions.parse(mm_processor_kwargs)
+        queries = [replace(query, options=query.options.over(shared)) for query in map(from_raw, listed)]
+        return self._answer(self._with_params(queries, sampling_params), use_tqdm, capture)
 
     def chat(
         self,
         messages: Messages | Sequence[Messages],
         sampling_params: Params = None,
-        *,
         use_tqdm: bool = True,
+        *,
         capture: Captures = (),
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -75,7 +89,7 @@ class LLM:
         **unknown: Any,
     ) -> list[Result]:
         """Answer one conversation, or a list of them as one batch."""
-        check_names("chat argument", unknown, signature(self.chat).parameters.keys() - {"unknown"})
+        _check_other_arguments(self.chat, unknown)
         if chat_template_kwargs is not None:
             check_dict("chat_template_kwargs", chat_template_kwargs, "a dict")
         variables = {

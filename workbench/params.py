@@ -8,11 +8,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-from workbench import checks
+from workbench import checks, foreign_names
 from workbench.checks import SWITCH, Kind, PanelBox, choice, number, setting, whole
 from workbench.errors import InputError
+from workbench.processor_kwargs import from_processor_kwargs
+
+T = TypeVar("T")
 
 MAX_SAMPLES = 1024
 # Far beyond any use, and far from where float32 logits would overflow.
@@ -32,6 +35,15 @@ def _check_strings(name: str, value: Any) -> list[str]:
     return texts
 
 
+def _check_words(name: str, value: Any) -> list[str] | None:
+    words = _check_strings(name, value)
+    if any(word.isspace() for word in words):
+        raise InputError(f"{name}={words!r}: a word needs more than white space. Use logit_bias for that.")
+    if any("\ud800" <= character <= "\udfff" for word in words for character in word):
+        raise InputError(f"{name}={words!r}: a word has half a surrogate pair. Remove it.")
+    return words or None
+
+
 def _check_token_ids(name: str, value: Any) -> list[int]:
     return [checks.check_int(name, token, 0) for token in _listed(name, value)]
 
@@ -48,18 +60,32 @@ def biases(text: str) -> dict[int, Any]:
 
 
 _STRINGS = Kind(str, _check_strings, is_list=True, has_commas=True)
+_WORDS = Kind(str, _check_words, is_list=True, has_commas=True)
 _TOKEN_IDS = Kind(int, _check_token_ids, is_list=True)
 _BIASES = Kind(biases, _check_biases, has_commas=True)
 # These say where an answer ends or how it is reported, and not how its tokens are chosen.
 _output_setting = partial(setting, replaces_sampling=False)
 
 
+def _taking_foreign_names(cls: type[T]) -> type[T]:
+    declared_init = cls.__init__
+
+    def init(self: T, **settings: Any) -> None:
+        own = checks.own_settings("sampling setting", settings, SAMPLING_NAMES, foreign_names.SAMPLING)
+        declared_init(self, **own)
+
+    cls.__init__ = init  # type: ignore[method-assign,assignment]
+    return cls
+
+
+@_taking_foreign_names
 @dataclass(kw_only=True)
 class SamplingParams:
     """Sampling settings for one request. Names and meanings follow vLLM.
 
     `temperature=0` is greedy. `top_k` of 0 or -1 keeps every token. `max_tokens=None` means what fits in
-    the context. `logprobs=k` reports the chosen token and the k likeliest, from the raw distribution.
+    the context. `logprobs=k` reports the chosen token and the k likeliest, from the raw distribution,
+    and -1 reports the whole vocabulary.
     """
 
     n: int = setting(1, whole(1, MAX_SAMPLES), "how many answers to sample", flag=False)
@@ -68,7 +94,7 @@ class SamplingParams:
     )
     top_p: float = setting(
         1.0,
-        number(0, 1, above=True),
+        number(0, 1),
         "sample from the likeliest tokens that hold this much probability",
         box=PanelBox("Top p", "a number, such as 0.9", "1"),
     )
@@ -94,19 +120,22 @@ class SamplingParams:
     ignore_eos: bool = _output_setting(False, SWITCH, "write on past the end token")
     logit_bias: Mapping[int, float] | None = setting(None, _BIASES, "added to tokens' logits, as in 42=-100")
     logprobs: int | None = _output_setting(
-        None, whole(0), "alternatives to report for each token", flag=False
+        None, whole(-1), "alternatives to report for each token", flag=False
     )
-    prompt_logprobs: int | None = setting(None, whole(0), "the same for the prompt's tokens", flag=False)
+    prompt_logprobs: int | None = setting(None, whole(-1), "the same for the prompt's tokens", flag=False)
     skip_special_tokens: bool = _output_setting(True, SWITCH, "leave special tokens out of the text")
-
-    def __new__(cls, **settings: Any) -> SamplingParams:
-        checks.check_names("sampling setting", settings, SAMPLING_NAMES)
-        return super().__new__(cls)
+    include_stop_str_in_output: bool = _output_setting(False, SWITCH, "keep the stop in the text")
+    detokenize: bool = _output_setting(True, SWITCH, "make the answer's text, as well as its token ids")
+    bad_words: Sequence[str] | None = setting(
+        None, _WORDS, "words that the answer may not contain", replaces_sampling=False
+    )
 
     def __post_init__(self) -> None:
         checks.check_settings(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}: lower it.")
+        if self.stop and not self.detokenize:
+            raise InputError("stop needs the text, but detokenize=False: use stop_token_ids, or remove one.")
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
         self.logit_bias = self.logit_bias or {}
@@ -179,6 +208,7 @@ class MediaOptions:
             return cls()
         if not isinstance(settings, Mapping):
             raise InputError(f"Media settings must be a dict, not a {type(settings).__name__}.")
+        settings = from_processor_kwargs(settings)
         checks.check_names("media setting", settings, MEDIA_NAMES)
         return cls(**settings)
 

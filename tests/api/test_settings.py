@@ -4,6 +4,7 @@ import argparse
 import inspect
 import json
 import pydoc
+import shlex
 import subprocess
 import sys
 from dataclasses import fields
@@ -27,7 +28,20 @@ from workbench_kernels import KERNEL_SETS
 
 CLASSES = wb.SamplingParams, MediaOptions, EngineConfig, Settings
 # Tried in turn, so that a new setting needs no entry here.
-TEXTS = "2", "0.5", "image=2", "7=2", "fps=2", "pyav", "low", "awq", "reference", "."
+TEXTS = (
+    "2",
+    "0.5",
+    "image=2",
+    "7=2",
+    "fps=2",
+    "pyav",
+    "low",
+    "awq",
+    "reference",
+    "convert",
+    'video={"fps":2}',
+    ".",
+)
 NEEDS = {"resized_height": {"resized_width": 2}, "resized_width": {"resized_height": 2}}
 
 
@@ -55,7 +69,7 @@ def command(name, *words):
 
 
 def magic(parser, words):
-    return vars(parser.read(" ".join(words), {}))
+    return vars(parser.read(shlex.join(words), {}))
 
 
 def body(**sent):
@@ -77,7 +91,7 @@ def check_request_setting(cls, name):
         with pytest.raises(Refusal, match="not supported"):
             body(**settings)
     elif cls is wb.SamplingParams:
-        assert getattr(body(**settings).sampling(wb.SamplingParams()), name) == value
+        assert getattr(body(**settings).sampling(wb.SamplingParams(), {}), name) == value
 
 
 @pytest.mark.parametrize(("cls", "name"), [(cls, name) for cls in CLASSES[:2] for name in declared(cls)])

@@ -129,9 +129,26 @@ def test_a_failure_in_the_engine_is_reported_and_the_server_goes_on(server, shap
         patched.setattr(Runner, "execute", fail)
         error = error_of(post(server.url, n=2), 500)
         assert error["type"] == "server_error" and "Out of memory" in error["message"]
-        assert events_of(post(server.url, stream=True))[-1] == {"error": error}
+        assert error_of(post(server.url, stream=True), 500) == error
     assert post(server.url).status_code == 200
     assert_nothing_is_held(server, shapes)
+
+
+def test_a_failure_after_the_first_token_is_the_last_event(server, monkeypatch):
+    fails, execute = threading.Event(), Runner.execute
+
+    def failing(self, chunks):
+        if fails.is_set():
+            raise MemoryError
+        return execute(self, chunks)
+
+    monkeypatch.setattr(Runner, "execute", failing)
+    with contextlib.closing(send_only(server.url, stream=True, logprobs=True, **ENDLESS)) as sent:
+        response = sent.getresponse()
+        fails.set()
+        role, token, *_, last = (json.loads(e[6:]) for e in response.read().split(b"\n\n")[:-2])
+    assert role["choices"][0]["delta"]["role"] == "assistant" and token["choices"][0]["logprobs"]["content"]
+    assert "Out of memory" in last["error"]["message"]
 
 
 def test_a_request_from_the_wire_can_be_inspected_by_its_id(server, shapes):

@@ -1,7 +1,9 @@
 """Requests and replies, checked against the openai package's own types and against llm.chat."""
 
 import base64
+import json
 import random
+import shutil
 from typing import get_type_hints
 
 import pytest
@@ -131,21 +133,52 @@ def test_a_stop_string_spread_over_tokens_is_held_back(server, shapes):
     ids=str,
 )
 def test_sampling_fields_mean_what_they_mean_in_chat(babbler, qwen, settings):
-    settings = {"seed": 5, "max_tokens": 8, **settings}
+    settings = {"seed": 5, "max_tokens": 8, "temperature": 1, "top_p": 1, "top_k": 0, **settings}
     [expected] = qwen.chat(HELLO, SamplingParams(**settings))
     reply = post(babbler.url, **settings, return_token_ids=True).json()
     assert [choice["token_ids"] for choice in reply["choices"]] == [out.token_ids for out in expected.outputs]
     assert babbler.result(reply["id"]).settings == expected.settings
 
 
-def test_the_generation_config_applies_until_sampling_is_set(babbler):
-    def top_k(**fields):
-        assert post(babbler.url, **fields).status_code == 200
-        return babbler.result().settings["top_k"]
+def test_missing_sampling_fields_come_from_the_generation_config(qwen_folder, tmp_path):
+    folder = shutil.copytree(qwen_folder, tmp_path / "model")
+    stated = {"temperature": 0.01, "top_k": 1, "top_p": 0.001, "repetition_penalty": 1.05}
+    (folder / "generation_config.json").write_text(json.dumps({"do_sample": True, **stated}))
 
-    assert top_k() == top_k(stream=True, stream_options={"include_usage": True}) == 1
-    assert top_k(max_tokens=None, max_completion_tokens=3, n=1, stop="x", logprobs=True, logit_bias={}) == 1
-    assert top_k(temperature=1) == top_k(seed=1) == top_k(n=2) == 0
+    def used(**fields):
+        assert post(server.url, **fields).status_code == 200
+        return {name: server.result().settings[name] for name in stated}
+
+    with wb.LLM(folder, device="cpu") as llm, wb.serve(llm) as server:
+        assert used() == used(stop="x") == used(seed=1) == used(n=2) == used(presence_penalty=0) == stated
+        assert used(top_k=5) == stated | {"top_k": 5}
+        assert used(temperature=0.7) == stated | {"temperature": 0.7, "top_k": 0, "top_p": 1}
+
+
+def test_vllms_output_fields_mean_what_they_mean_in_chat(server, shapes):
+    [full] = shapes.chat(FIND)
+    for fields in {"stop": ["),"], "include_stop_str_in_output": True}, {"bad_words": [SHAPE.name]}:
+        [expected] = shapes.chat(FIND, SamplingParams(temperature=0, max_tokens=30, **fields))
+        chunks = events_of(post(server.url, messages=FIND, max_tokens=30, stream=True, top_p=0, **fields))
+        assert streamed_text(chunks) == expected.text != full.text
+
+
+def test_a_prompt_that_is_too_long_has_openais_code(server):
+    for path, fields in (CHAT, {"messages": ask("~" * 40_000)}), (TEXT, {"prompt": "~" * 40_000}):
+        error = error_of(post(server.url, path, **fields))
+        assert (error["code"], [error["param"]]) == ("context_length_exceeded", list(fields))
+        assert "maximum context length" in error["message"]
+
+
+def test_detail_is_only_a_hint(server, shapes, monkeypatch):
+    monkeypatch.setattr(type(shapes._runtime.family), "media_settings", {"image": frozenset()})
+    assert post(server.url, messages=ask(image_part(PICTURE, detail="low"))).status_code == 200
+
+
+def test_media_io_kwargs_set_the_frame_count(server):
+    clip = {"type": "video", "video": list(map(data_url, moving_texture(56, 56, 8)))}
+    assert post(server.url, messages=ask(clip), media_io_kwargs={"video": {"num_frames": 4}}).is_success
+    assert server.result().settings["nframes"] == 4
 
 
 def test_media_settings_and_special_tokens(server, babbler, shapes):
@@ -219,6 +252,7 @@ def test_an_answer_can_go_back_as_history_or_be_continued(server, shapes):
 @pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this route
 def test_text_completions(babbler, qwen):
     prompts, settings = ["The red", "Which way"], {"n": 2, "seed": 3, "max_tokens": 5, "logprobs": 2}
+    settings["temperature"] = 1
     results = qwen.generate(prompts, SamplingParams(**settings))
     expected = [out for result in results for out in result.outputs]
     reply = Completion.model_validate(post(babbler.url, TEXT, prompt=prompts, **settings).json(), strict=True)
@@ -261,6 +295,8 @@ def test_no_field_of_the_openai_package_is_unknown_or_ignored(server, path, fiel
 
 def test_values_that_ask_for_nothing_are_accepted(server):
     neutral = {"tools": [], "tool_choice": "none", "response_format": {"type": "text"}, "store": False}
+    neutral |= {"prompt_cache_key": "a", "metadata": {"run": "1"}, "priority": 0, "best_of": 1}
+    neutral |= {"chat_template_kwargs": {"enable_thinking": False}}
     assert post(server.url, **neutral, user="ann", temperature=None, audio=None).status_code == 200
 
 
@@ -288,12 +324,15 @@ def test_values_that_ask_for_nothing_are_accepted(server):
         ({"mm_processor_kwargs": {"do_image_splitting": False}}, "mm_processor_kwargs", "no effect"),
         ({"messages": None}, "messages", "required"),
         ({"messages": [{"role": "user", "content": None}]}, "messages", "content"),
-        ({"messages": [{"role": "user", "content": "a", "name": "b"}]}, "messages", "'name'"),
         ({"messages": ask({"type": "input_audio"})}, "messages[0].content[0]", "'input_audio'"),
         ({"messages": ask({"type": "image"})}, "messages[0].content[0]", "URL"),
         ({"messages": ask("a", image_part("data:,text"))}, "messages[0].content[1]", "not a picture"),
         ({"messages": ask(image_part(encoded(PICTURE)[:999]))}, None, "messages[0].content[0]"),
-        ({"messages": ask("z" * 40_000)}, None, "max_model_len"),
+        ({"priority": 1}, "priority", "unless it is 0"),
+        ({"cache_salt": "a"}, "cache_salt", "--no-enable-prefix-caching"),
+        ({"guided_choice": ["a"]}, "guided_choice", "not supported"),
+        ({"chat_template_kwargs": {"a": "<|im_end|>"}}, "chat_template_kwargs", "boolean"),
+        ({"media_io_kwargs": {"video": {"num_frames": 0}}}, "media_io_kwargs", "num_frames=0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

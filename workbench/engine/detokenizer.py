@@ -7,10 +7,10 @@ from collections.abc import Sequence
 class Detokenizer:
     """Holds back half a character, and any ending that may yet grow into a stop string."""
 
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), keep_stop: bool = False) -> None:
         self.text = ""
         self.stopped_by: str | None = None
-        self._stops = stops
+        self._stops, self._keep_stop = stops, keep_stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._released = 0
 
@@ -38,7 +38,8 @@ class Detokenizer:
 
     def _cut_at_stop(self, before: int) -> bool:
         hits = [(self.text.find(stop, max(0, before - len(stop) + 1)), stop) for stop in self._stops]
-        hit = min((hit for hit in hits if hit[0] >= 0), default=None)
+        cuts = ((at + len(stop) if self._keep_stop else at, stop) for at, stop in hits if at >= 0)
+        hit = min(cuts, default=None)
         if hit is not None:
             self.text, self.stopped_by = self.text[: hit[0]], hit[1]
         return hit is not None

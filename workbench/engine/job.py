@@ -1,6 +1,7 @@
 """A sequence together with its answer so far, and the rules for when it ends."""
 
 from concurrent.futures import Future
+from functools import lru_cache
 from time import perf_counter
 
 import numpy as np
@@ -22,6 +23,8 @@ class Job(Sequence):
         self.future = future or Future()
         self.tapper = Tapper(request.taps) if request.taps else None
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of
+        words = request.params.bad_words
+        self.bad_words = _bad_word_ids(tuple(words), tokenizer) if words else ()
         self.sampled: list[Scored] = []
         self.scores: dict[int, Scored] = {}  # by token index
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
@@ -32,7 +35,7 @@ class Job(Sequence):
         self._first_token_at: float | None = None
         self._stop_reason: int | str | None = None
         self._tokenizer = tokenizer
-        self._text = Detokenizer(request.params.stop or ())
+        self._text = Detokenizer(request.params.stop or (), request.params.include_stop_str_in_output)
         # Where nobody watches the text, it is made in one go at the end, which costs the steps less.
         self._detokenizes_live = bool(request.params.stop) or request.on_update is not None
 
@@ -80,6 +83,8 @@ class Job(Sequence):
         if token.token_id in request.stop_token_ids:
             named = token.token_id in (request.params.stop_token_ids or ())
             self.finish_reason, self._stop_reason = "stop", token.token_id if named else None
+            if self._detokenizes_live:
+                text = self._text.add(self._bytes_of(token), may_stop=False)
         elif self._detokenizes_live:
             text = self._text.add(self._bytes_of(token), may_stop=len(sampled) > request.params.min_tokens)
             if self._text.stopped_by is not None:
@@ -115,7 +120,10 @@ class Job(Sequence):
         )
 
     def _bytes_of(self, token: Scored) -> bytes:
-        if self.request.params.skip_special_tokens and self._tokenizer.is_special(token.token_id):
+        params, is_stop = self.request.params, token.token_id in self.request.stop_token_ids
+        if not params.detokenize or (is_stop and not params.include_stop_str_in_output):
+            return b""
+        if params.skip_special_tokens and self._tokenizer.is_special(token.token_id):
             return b""
         return self._tokenizer.token_bytes(token.token_id)
 
@@ -123,8 +131,17 @@ class Job(Sequence):
         if self.finish_reason is not None:
             self._drop_unread()
             if not self._detokenizes_live:
-                stops = self.request.stop_token_ids
-                self._text.add(b"".join(self._bytes_of(t) for t in self.sampled if t.token_id not in stops))
+                self._text.add(b"".join(map(self._bytes_of, self.sampled)))
             text += self._text.flush()
         if self.request.on_update is not None:
             self.request.on_update(Update(self.request.sample, text, token, self.finish_reason))
+
+
+@lru_cache(maxsize=1)  # the samples of a request, and often a whole batch, have the same words
+def _bad_word_ids(words: tuple[str, ...], tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+    """As in vLLM: each word, and the word after a space if that takes as many tokens."""
+    found = []
+    for word in words:
+        bare, spaced = (tuple(tokenizer.encode(space + word.lstrip())) for space in ("", " "))
+        found += [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
+    return tuple(found)

@@ -1,7 +1,9 @@
 """Run one scheduled step on the device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +16,7 @@ from workbench.engine.inputs import InputTables, StepInputs, fill_unread_ids
 from workbench.engine.job import Job
 from workbench.engine.memory.kv_cache import KVCache
 from workbench.engine.replay import DecodeReplay
-from workbench.engine.request import Scored
+from workbench.engine.request import Request, Scored
 from workbench.engine.sampler import Sampler, summarise
 from workbench.engine.scheduling.scheduler import Chunk
 from workbench.layers.step import Step, Tapped
@@ -72,6 +74,9 @@ class Runner:
             if job.wants_token(stop):
                 jobs.append(job)
                 rows.append(end - 1)
+                # What may follow depends on this token, so the host has to see it first.
+                if job.bad_words and any(len(word) > 1 for word in job.bad_words):
+                    may_wait = False
         if len(rows) < hidden.shape[0]:
             hidden = hidden.index_select(0, upload(rows, np.int64, self.device))
         summaries = self.choose(hidden, jobs) if jobs else None
@@ -92,6 +97,7 @@ class Runner:
     def prepare(self, chunks: Sequence[Chunk[Job]]) -> StepInputs:
         for job, _, _, admitted in chunks:
             if admitted:
+                job.request = _with_logprob_counts(job.request, self.model.spec.vocab_size)
                 self.sampler.admit(job.slot, job)
         return self.tables.lay_out(chunks)
 
@@ -195,6 +201,13 @@ class Runner:
                 scored = logits[upload(np.flatnonzero(predicts[rows]), np.int64, self.device)]
                 scores = read_summaries(summarise(scored, given, top).cpu(), [top] * len(following))
                 job.scores.update(zip(following, scores))
+
+
+def _with_logprob_counts(request: Request, vocabulary: int) -> Request:
+    """With the size of the vocabulary in place of -1."""
+    names = [name for name in ("logprobs", "prompt_logprobs") if getattr(request.params, name) == -1]
+    counts: dict[str, Any] = dict.fromkeys(names, vocabulary)
+    return replace(request, params=replace(request.params, **counts)) if counts else request
 
 
 def _is_plain_decode(chunk: Chunk[Job]) -> bool:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from workbench.engine.job import Job
+from workbench.engine.request import Scored
 from workbench.layers.transfer import upload
 from workbench_kernels import Draws, Ops
 
@@ -37,6 +38,7 @@ class Sampler:
     """Samples for the running jobs, each known by its slot. It reads nothing back from the device.
 
     After `admit` it follows a job by its own choices, so a step can be launched before the last one is read.
+    Only a job with a bad word of several tokens must have each token read before the next is sampled.
     """
 
     def __init__(self, ops: Ops, vocabulary: int, device: torch.device) -> None:
@@ -44,6 +46,7 @@ class Sampler:
         self._slots = np.zeros(0, _SLOT)
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # ids and amounts, by slot
         self._stops: dict[int, np.ndarray] = {}  # the ids that `min_tokens` holds back, by slot
+        self._long_words: dict[int, _LongWords] = {}  # by slot
         # As `penalise` reads it. Only a slot that has had a penalty has a row.
         self._history = torch.zeros(0, vocabulary, dtype=torch.int32, device=device)
         self._history_rows: dict[int, int] = {}
@@ -55,7 +58,7 @@ class Sampler:
         if slot >= len(self._slots):
             self._slots = np.concatenate([self._slots, np.zeros(slot + 1, _SLOT)])
         request, params, vocabulary = job.request, job.request.params, self._vocabulary
-        if params.temperature < _GREEDY_BELOW or params.top_k == 1:
+        if params.temperature < _GREEDY_BELOW or params.top_k == 1 or params.top_p == 0:
             settings = (0.0, 0.0, vocabulary, 1.0)
         else:
             top_k = min(params.top_k, vocabulary) if params.top_k > 0 else vocabulary
@@ -68,9 +71,13 @@ class Sampler:
         self._slots[slot] = settings, penalties, penalised, row, name, _hash(name), drawn, params.min_tokens
 
         self._biases.pop(slot, None)
-        if bias := params.logit_bias:
+        banned = {word[0]: -math.inf for word in job.bad_words if len(word) == 1}
+        if bias := {**(params.logit_bias or {}), **banned}:
             self._biases[slot] = np.array(list(bias)), np.array(list(bias.values()))
         self._stops[slot] = np.fromiter(request.stop_token_ids, np.int64)
+        self._long_words.pop(slot, None)
+        if words := [word for word in job.bad_words if len(word) > 1]:
+            self._long_words[slot] = _LongWords(words, job.sampled)
 
     def sample(self, logits: Tensor, slots: np.ndarray) -> Tensor:
         """float32 [rows, vocabulary] to int64 [rows]. The logits are left as they are."""
@@ -80,6 +87,9 @@ class Sampler:
             batch = self._batch = self._begin_batch(slots.tolist())
         if batch.bias is not None:
             logits = logits.flatten().index_add(0, *batch.bias).view(logits.shape)
+        if banned := [row * self._vocabulary + i for row, words in batch.long_words for i in words.endings()]:
+            indices = upload(banned, np.int64, self._device)
+            logits = logits.flatten().index_fill(0, indices, -math.inf).view(logits.shape)
         if (penalties := batch.penalties) is not None:
             logits = self._ops.penalise(logits, self._history, penalties.rows, penalties.amounts)
         chosen = self._ops.draw(logits, batch.draws, batch.next_seeds())
@@ -105,6 +115,7 @@ class Sampler:
             Draws(upload(settings, np.float32, device), settings),
             upload(table["key"] + table["drawn"], np.int64, device),
             list(zip(table["name"].tolist(), table["drawn"].tolist())) if device.type == "cpu" else None,
+            [(row, self._long_words[slot]) for row, slot in enumerate(slots) if slot in self._long_words],
         )
         if table["penalised"].any():
             batch.penalties = _Penalties(
@@ -131,6 +142,18 @@ class Sampler:
             self._batch = None
 
 
+class _LongWords(NamedTuple):
+    """A job's bad words of several tokens."""
+
+    words: list[tuple[int, ...]]
+    answer: list[Scored]  # the job's own list, which grows
+
+    def endings(self) -> list[int]:
+        """The tokens that would complete one of the words."""
+        recent = tuple(token.token_id for token in self.answer[-max(map(len, self.words)) :])
+        return [word[-1] for word in self.words if recent[1 - len(word) :] == word[:-1]]
+
+
 class _Penalties(NamedTuple):
     """A row with no penalty reads the history's first row, to no effect, and adds zero to it."""
 
@@ -148,6 +171,7 @@ class _Batch:
     draws: Draws
     seeds: Tensor  # int64 [rows]: each job's key, plus its draws before this batch
     names: list[tuple[bytes, int]] | None  # on a CPU: each job's name, and its draws before this batch
+    long_words: list[tuple[int, _LongWords]]  # each with its row
     penalties: _Penalties | None = None
     bias: tuple[Tensor, Tensor] | None = None  # indices into the flat logits, and what is added there
     steps: int = 0

@@ -11,6 +11,7 @@ from workbench import checks
 from workbench.checks import SWITCH, TEXT, Kind, choice, number, setting, whole
 from workbench.errors import InputError
 from workbench.params import MediaOptions
+from workbench.processor_kwargs import from_media_io_kwargs
 
 if TYPE_CHECKING:
     import torch
@@ -20,8 +21,24 @@ if TYPE_CHECKING:
 
 def _check_limits(name: str, value: Any) -> dict[str, int]:
     limits = checks.check_dict(name, value, "a dict, as in {'image': 4}")
-    checks.check_names(f"{name} key", limits, ("image", "video"))
-    return {kind: checks.check_int(f"{name}[{kind!r}]", count, 0) for kind, count in limits.items()}
+    checks.check_names(f"{name} key", limits, ("image", "video", "audio"))
+    counts = {}
+    for kind, count in limits.items():
+        if isinstance(count, Mapping):
+            # The sizes only shape the dummy inputs with which vLLM measures its memory.
+            checks.check_names(f"{name} key", count, ("count", "width", "height", "num_frames", "length"))
+            if "count" not in count:
+                continue
+            count = count["count"]
+        counts[kind] = checks.check_int(f"{name}[{kind!r}]", count, 0)
+    if counts.pop("audio", 0):
+        raise InputError(f"{name} allows audio, which is not supported: give 'audio': 0, or leave it out.")
+    return counts
+
+
+def _check_media_io(name: str, value: Any) -> dict[str, Any]:
+    MediaOptions(**from_media_io_kwargs(value))
+    return dict(value)
 
 
 _LIMITS = Kind(checks.mapping, _check_limits)
@@ -49,6 +66,9 @@ class EngineConfig:
     )
     mm_processor_kwargs: Mapping[str, Any] | None = setting(
         None, _MEDIA_SETTINGS, "default media settings, as JSON"
+    )
+    media_io_kwargs: Mapping[str, Any] | None = setting(
+        None, Kind(checks.mapping, _check_media_io), "vLLM's way to give a video's num_frames or fps, as JSON"
     )
     tensor_parallel_size: int = setting(1, whole(1), "how many cards, or CPU processes, share the decoder")
     quantization: str | None = setting(

@@ -30,6 +30,7 @@ from workbench.models.loading.quantization import read_scheme
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.params import SamplingParams
+from workbench.processor_kwargs import from_media_io_kwargs
 from workbench.runtime.prompting import PromptBuilder
 
 _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -54,6 +55,7 @@ class Runtime:
             raise InputError(
                 f"{name} has no effect in {type(family).__name__}: remove it from mm_processor_kwargs."
             )
+        defaults = defaults.over(MediaOptions(**from_media_io_kwargs(config.media_io_kwargs)))
 
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
@@ -141,6 +143,13 @@ class Runtime:
         return SamplingParams(
             **settings | {name: config[name] for name in names if config.get(name) is not None}
         )
+
+    def stated_sampling(self) -> dict[str, Any]:
+        """The generation config as vLLM reads it: the values that it states, whatever `do_sample` says."""
+        config = self.family.checkpoint.read_json("generation_config.json")
+        names = "temperature", "top_p", "top_k", "min_p", "repetition_penalty"
+        stated = {name: config.get(name) for name in names} | {"max_tokens": config.get("max_new_tokens")}
+        return {name: value for name, value in stated.items() if value is not None}
 
     def close(self) -> None:
         self._stop_engine()

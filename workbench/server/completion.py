@@ -50,7 +50,7 @@ class CompletionRequest:
         except ClientDisconnect:
             status = _HUNG_UP
         except Exception as error:
-            refusal = Refusal.of(error)
+            refusal = Refusal.of(error, "messages" if self._chat else "prompt")
             status = refusal.status
             self._log_parts.append(ascii(str(refusal)[:200]))
             if self._streaming:
@@ -124,7 +124,7 @@ class CompletionRequest:
         body = ChatBody.read(data) if self._chat else TextBody.read(data)
         self._log_parts += [f"user={name[:100]!a}" for name in (body.user, body.safety_identifier) if name]
         service.model_name(body.model)
-        params = body.sampling(service.checkpoint_params)
+        params = body.sampling(service.checkpoint_params, service.stated_sampling)
         if isinstance(body, ChatBody):
             queries = [chat_query(body, service.runtime, self._fetcher)]
         else:
@@ -135,12 +135,14 @@ class CompletionRequest:
         service, submitted_after = self._service, perf_counter() - self._arrived
         generation = Generation(runs, stream=streamed is not None)
         try:
-            if streamed:
-                await self._start_stream()
-                await self._send_events(streamed.opening())
             async for batch in generation.progress():
-                if streamed:
-                    await self._send_events([chunk for step in batch for chunk in streamed.chunks(*step)])
+                if streamed and batch:
+                    events = [chunk for step in batch for chunk in streamed.chunks(*step)]
+                    # Nothing is sent before the first token, so an earlier failure has its own status.
+                    if not self._streaming:
+                        await self._start_stream()
+                        events = streamed.opening() + events
+                    await self._send_events(events)
         finally:
             if runs := await generation.stop():
                 service.recent.add(self._id, runs, self._fetcher.video_bytes)

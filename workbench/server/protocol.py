@@ -1,14 +1,16 @@
 """The two request bodies. Types are checked here, and most ranges by SamplingParams."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic_core import from_json
 
+from workbench import foreign_names
 from workbench.checks import declared
-from workbench.errors import InputError, unknown_name
+from workbench.errors import InputError, not_supported, unknown_name
 from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.server.refusals import Refusal
 
@@ -16,40 +18,14 @@ MAX_CHOICES = 128
 _MAX_TOP_LOGPROBS = 20
 # The engine's thread looks for each stop string after every token, at everyone's expense.
 _MAX_STOPS, _MAX_STOP_LENGTH = 32, 256
+_MAX_BAD_WORDS = 128  # likewise
+# A generation config with a top_p this low means greedy decoding, as Qwen2-VL's 0.001 does.
+_GREEDY_TOP_P = 0.01
 
-# Features that we lack, each with the values that ask for nothing. Clients send those as a matter of course.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "best_of": (1,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "echo": (False,),
-    "function_call": ("none",),
-    "functions": ([],),
-    "include_stop_str_in_output": (False,),
-    "metadata": ({},),
-    "modalities": (["text"],),
-    "moderation": (),
-    "parallel_tool_calls": (False, True),
-    "prediction": (),
-    "prompt_cache_key": (),
-    "prompt_cache_options": (),
-    "prompt_cache_retention": ("in_memory",),
-    "prompt_logprobs": (),
-    "reasoning_effort": ("none",),
-    "response_format": ({"type": "text"},),
-    "service_tier": ("auto", "default"),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-    "use_beam_search": (False,),
-    "verbosity": (),
-    "web_search_options": (),
-}
-_UNSUPPORTED_STREAM_OPTIONS = {"continuous_usage_stats": (False,), "include_obfuscation": (False,)}
+_FOREIGN = {**foreign_names.SAMPLING, **foreign_names.CALL, **foreign_names.REQUEST}
 
 _Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+_Word = Annotated[str, Field(max_length=_MAX_STOP_LENGTH)]
 _TopCount = Annotated[int, Field(ge=0, le=_MAX_TOP_LOGPROBS)]
 
 
@@ -64,7 +40,7 @@ class StreamOptions(_Strict):
 _SAMPLING_FIELDS: dict[str, Any] = {
     name: (hint | None, None)
     for name, hint in get_type_hints(SamplingParams).items()
-    if name not in _UNSUPPORTED
+    if name not in foreign_names.REQUEST
 }
 _Sampling: Any = create_model("Sampling", __base__=_Strict, **_SAMPLING_FIELDS)
 
@@ -84,6 +60,7 @@ class Body(_Sampling):
     logit_bias: dict[str, float] | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stop_token_ids: Annotated[list[int], Field(max_length=1024)] | None = None
+    bad_words: Annotated[list[_Word], Field(max_length=_MAX_BAD_WORDS)] | None = None
 
     @classmethod
     def read(cls, data: bytes) -> Self:
@@ -93,10 +70,10 @@ class Body(_Sampling):
             raise Refusal(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(sent, dict):
             raise Refusal(400, "The body must be a JSON object.")
-        fields = _asked(sent, cls, _UNSUPPORTED)
+        fields = _asked(sent, cls, _FOREIGN)
         if isinstance(options := fields.get("stream_options"), dict):
             fields["stream_options"] = _asked(
-                options, StreamOptions, _UNSUPPORTED_STREAM_OPTIONS, "stream_options."
+                options, StreamOptions, foreign_names.STREAM_OPTIONS, "stream_options."
             )
         try:
             return cls.model_validate(fields)
@@ -111,8 +88,8 @@ class Body(_Sampling):
         """How many alternatives go with each token's logprob, or None for no logprobs."""
         raise NotImplementedError
 
-    def sampling(self, checkpoint: SamplingParams) -> SamplingParams:
-        """`checkpoint` holds the generation config, which applies until the request sets some sampling."""
+    def sampling(self, checkpoint: SamplingParams, stated: Mapping[str, Any]) -> SamplingParams:
+        """`checkpoint` serves a request that says nothing of sampling. Any other is filled from `stated`."""
         fields: dict[str, Any] = {name: getattr(self, name, None) for name in SAMPLING_NAMES} | {
             "n": self.n if self.n > 1 else None,
             "logprobs": self.top_count,
@@ -122,8 +99,14 @@ class Body(_Sampling):
         }
         given = {name: value for name, value in fields.items() if value is not None}
         replaces = any(declared(SamplingParams)[name].replaces_sampling for name in given)
+        inherited = dict(stated)
+        if self.temperature:  # these would leave one token, and so cancel it
+            if inherited.get("top_k") == 1:
+                del inherited["top_k"]
+            if inherited.get("top_p", 1) <= _GREEDY_TOP_P:
+                del inherited["top_p"]
         try:
-            return SamplingParams(**given) if replaces else replace(checkpoint, **given)
+            return SamplingParams(**inherited | given) if replaces else replace(checkpoint, **given)
         except InputError as error:
             name = next((name for name in given if str(error).startswith(name)), None)
             raise Refusal(400, str(error), name, "invalid_value") from None
@@ -154,6 +137,8 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, bool | int | float] = Field({})  # a text could spell a special token
     add_generation_prompt: bool = True
     continue_final_message: bool = False
 
@@ -174,19 +159,19 @@ class TextBody(Body):
 
 
 def _asked(
-    sent: dict[str, Any], model: type[BaseModel], unsupported: dict[str, tuple[Any, ...]], prefix: str = ""
+    sent: dict[str, Any], model: type[BaseModel], foreign: foreign_names.Table, prefix: str = ""
 ) -> dict[str, Any]:
     """The fields that ask for something. null is the same as leaving a field out."""
     fields, known = {}, model.model_fields
     for name, value in sent.items():
-        if value is None or value in unsupported.get(name, ()):
+        if value is None:
             continue
         param = prefix + name[:100]
-        if name in unsupported:
-            remedy = "".join(f", or send {json.dumps(neutral)}" for neutral in unsupported[name][:1])
-            message = f"{param} is not supported by this server: leave it out{remedy}."
-            raise Refusal(400, message, param, "unsupported_parameter")
-        if name not in known:
+        if name in known:
+            fields[name] = value
+        elif name not in foreign:
             raise Refusal(400, str(unknown_name("field", param, known)), param, "unknown_parameter")
-        fields[name] = value
+        elif not foreign[name].accepts(value):
+            message = str(not_supported(param, foreign[name], json.dumps))
+            raise Refusal(400, message, param, "unsupported_parameter")
     return fields

@@ -10,6 +10,7 @@ from workbench.errors import InputError
 from workbench.media import MediaOptions, parse_part
 from workbench.models.family import Family
 from workbench.models.template import Turn
+from workbench.processor_kwargs import from_media_io_kwargs
 from workbench.prompt import Kind
 from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import from_messages, from_raw
@@ -40,6 +41,8 @@ def chat_query(body: ChatBody, runtime: Runtime, fetcher: Fetcher) -> Query:
     with _blaming("mm_processor_kwargs"):
         options = MediaOptions.parse(body.mm_processor_kwargs)
         _check_effect(options, set().union(*family.media_settings.values()))
+    with _blaming("media_io_kwargs"):
+        video_options = MediaOptions(**from_media_io_kwargs(body.media_io_kwargs))
     counts: Counter[Kind] = Counter()
 
     def fetched(part: Any, where: str) -> Any:
@@ -74,6 +77,7 @@ def chat_query(body: ChatBody, runtime: Runtime, fetcher: Fetcher) -> Query:
         messages.append(message)
 
     variables = {
+        **body.chat_template_kwargs,
         "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
         "continue_final_message": body.continue_final_message,
     }
@@ -84,7 +88,7 @@ def chat_query(body: ChatBody, runtime: Runtime, fetcher: Fetcher) -> Query:
     if counts.keys() == {"video"}:  # a family may honour a setting for pictures only
         with _blaming("mm_processor_kwargs"):
             _check_effect(options, family.media_settings["video"])
-    return replace(query, options=options)
+    return replace(query, options=options.over(video_options) if counts["video"] else options)
 
 
 @contextmanager
@@ -97,7 +101,7 @@ def _blaming(param: str) -> Iterator[None]:
 
 def _check_effect(options: MediaOptions, effective: Iterable[str]) -> None:
     """The library only warns of these, and a client would never see the warning."""
-    if unused := sorted(options.given().keys() - effective):
+    if unused := sorted(options.given().keys() - effective - {"detail"}):  # which is only a hint
         raise InputError(f"{', '.join(unused)} has no effect on such media with this model: leave it out.")
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from starlette.responses import Response
 
 from workbench.errors import EngineError, InputError
+from workbench.runtime.prompting import ContextLengthError
 
 log = logging.getLogger("workbench.server")
 
@@ -26,10 +27,12 @@ class Refusal(Exception):
         self.status, self.param, self.code = status, param, code
 
     @classmethod
-    def of(cls, error: Exception) -> Refusal:
+    def of(cls, error: Exception, prompt_field: str | None = None) -> Refusal:
         """What the client is told. The details of an unforeseen error go to the log only."""
         if isinstance(error, Refusal):
             return error
+        if isinstance(error, ContextLengthError):
+            return cls(400, str(error), prompt_field, "context_length_exceeded")
         if isinstance(error, InputError):
             return cls(400, str(error))
         log.error("A request failed.", exc_info=error)

@@ -27,6 +27,7 @@ class Service:
         self.settings = settings
         self.names = list(settings.served_model_name) or [runtime.family.checkpoint.name]
         self.checkpoint_params = runtime.default_params()
+        self.stated_sampling = runtime.stated_sampling()
         self.metrics = Metrics(runtime.engine)
         self.recent = RecentResults(settings.keep_results, settings.keep_result_bytes)
         self._in_flight = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point
+from workbench.grounding import Box, Point, Reading
 from workbench.inspect.attention.decoder import Attention, attention
 from workbench.inspect.attention.tower import PointOrBox, patch_attention
 from workbench.inspect.compare.verify import verify
@@ -28,10 +29,11 @@ from workbench.inspect.tensors.confidence import Confidence, confidence
 from workbench.inspect.tensors.lens import Lens, lens
 from workbench.inspect.tensors.score import Scores, score
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
-from workbench.runtime.answer import TokenOffsets, regions_of
+from workbench.runtime.answer import TokenOffsets, final_text, read_regions, regions_of
 from workbench.runtime.run import Run
 from workbench.runtime.streaming import Streamer
-from workbench.viz import draw_boxes, html
+from workbench.viz import html
+from workbench.viz.frames import MarkedFrame, by_frame, draw_frames, draw_regions, frame_of
 
 
 class Result:
@@ -82,14 +84,34 @@ class Result:
         """The text of each answer token, special ones included."""
         return TokenOffsets(self._run.runtime.tokenizer, self._run.answer_ids).pieces
 
-    @cached_property
+    @property
+    def final_text(self) -> str:
+        """What follows `</think>`, or else all of `text`. Empty if the reasoning never ends."""
+        return final_text(self._run)
+
+    @property
     def boxes(self) -> list[Box]:
         """In pixels of the upright original. With several pictures, of the last."""
-        return [region for region in regions_of(self._run) if isinstance(region, Box)]
+        self._warn_of_unread()
+        return [region for region in self._reading.regions if isinstance(region, Box)]
+
+    @property
+    def points(self) -> list[Point]:
+        self._warn_of_unread()
+        return [region for region in self._reading.regions if isinstance(region, Point)]
+
+    @property
+    def box_warning(self) -> str | None:
+        """A message if the answer holds coordinates that are in neither `boxes` nor `points`."""
+        return self._reading.warning
 
     @cached_property
-    def points(self) -> list[Point]:
-        return [region for region in regions_of(self._run) if isinstance(region, Point)]
+    def _reading(self) -> Reading:
+        return read_regions(self._run)
+
+    def _warn_of_unread(self) -> None:
+        if self.box_warning:
+            warnings.warn(self.box_warning, stacklevel=3)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -103,18 +125,23 @@ class Result:
         return stages | {"total": sum(stages.values())}
 
     def draw(self, media: int = -1) -> Image.Image:
-        """The boxes and points on the original picture, or on a video's first frame.
+        """The boxes and points on the original picture, or on the frames of a video that their times name.
 
         An answer does not say which picture it means. `media` picks one other than the last.
         """
+        self._warn_of_unread()
+        return self._drawing(media)
+
+    def _drawing(self, media: int = -1) -> Image.Image:
         spans = self._run.prompt.spans
         if not spans:
             raise InputError("The prompt has no picture to draw on.")
         visual = spans[select_media(self._run.prompt, media)].visual
-        regions = regions_of(self._run, media)
-        boxes = [region for region in regions if isinstance(region, Box)]
-        points = [region for region in regions if isinstance(region, Point)]
-        return draw_boxes(backdrops(visual)[0].resize(visual.source_size), boxes, points)
+        regions, times = regions_of(self._run, media), visual.timestamps or ()
+        if frames := by_frame(regions, times):
+            marked = [MarkedFrame(frame_of(visual, i), times[i], own) for i, own in frames.items()]
+            return draw_frames(marked, visual.source_size)
+        return draw_regions(backdrops(visual)[0], visual.source_size, regions)
 
     @layer_or_layers
     def attention(
@@ -236,13 +263,14 @@ class Result:
     def _card(self, *figures: Markup) -> Markup:
         run = self._run
         pictures = [backdrops(span.visual)[0] for span in run.prompt.spans[-4:-1]]
-        pictures += [self.draw()] if run.prompt.spans else []
+        pictures += [self._drawing()] if run.prompt.spans else []
         facts = {
             "Prompt": f"{len(run.prompt):,} tokens",
             "Answer": f"{len(run.answer_ids):,} tokens",
             "Finished": run.completions[0].finish_reason,
             "Time": f"{self.timings['total']:.2f} s",
         }
+        facts |= {"Warning": self.box_warning} if self.box_warning else {}
         shown = [*(html.figure(picture, max_side=640) for picture in pictures), *figures]
         title, edits = run.runtime.family.checkpoint.name, [repr(edit) for edit in run.query.edits]
         return html.card(title, run.query.question, self.text, shown, facts, edits)

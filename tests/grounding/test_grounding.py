@@ -3,12 +3,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, iou, parse_tagged
+from workbench.grounding import Box, Point, iou, parse_regions
 
 
 def parse(text):
     """On a picture of 1000x1000, so that pixels equal the written numbers."""
-    return parse_tagged(text, (1, 1), (1000, 1000))
+    return parse_regions(text, (1, 1), (1000, 1000)).regions
 
 
 def summary(text):
@@ -49,7 +49,7 @@ def test_well_formed_answers(text, expected):
 
 def test_each_axis_has_its_own_scale_and_the_span_covers_the_coordinates():
     text = "<ref>杯子</ref><box>(100,200),(1000,1000)</box>"
-    [box] = parse_tagged(text, (1.2, 0.9), (1200, 900))
+    [box] = parse_regions(text, (1.2, 0.9), (1200, 900)).regions
     assert box.xyxy == pytest.approx((120, 180, 1200, 900))
     assert text[slice(*box.span)] == "(100,200),(1000,1000)"
     assert (box.problem, box.quad, box.logprob, box.media) == (None, None, None, 0)
@@ -57,7 +57,7 @@ def test_each_axis_has_its_own_scale_and_the_span_covers_the_coordinates():
 
 def test_the_far_edge_is_inside_at_every_size():
     for side in range(1, 3000):
-        [box] = parse_tagged("<box>(0,0),(1000,1000)</box>", (side / 1000,) * 2, (side, side))
+        [box] = parse_regions("<box>(0,0),(1000,1000)</box>", (side / 1000,) * 2, (side, side)).regions
         assert box.problem is None
 
 
@@ -84,7 +84,7 @@ def test_a_quad_keeps_its_corners(form):
         ("<box>(10,20),(10,40)</box>", (10, 20, 10, 40), "no area"),
         ("<box>(1,2),(3,4),(5,6)</box>", (1, 2, 5, 6), "a box with 3 corners"),
         ("<quad>(1,2),(3,4)</quad>", (1, 2, 3, 4), "a quad with 2 corners"),
-        ("<box>[1, 2, 3, 4]</box>", (1, 2, 3, 4), "not written as (x,y) corners"),
+        ("<box>1 2 3 4</box>", (1, 2, 3, 4), "not written as (x,y) corners"),
         ("<box>(1,2),(3,x)</box>", (1, 2), "stray text among the corners"),
         ("<box>(10,20),(30,4", (10, 20), "cut off"),
         ("<quad>(1,2),(3,4),(5", (1, 2, 3, 4), "cut off"),
@@ -134,7 +134,7 @@ PIECE = st.sampled_from([*MARKERS, *"(),.-9 \n"]) | st.lists(CORNER, max_size=5)
 @given(st.lists(PIECE, max_size=12).map("".join))
 def test_any_text_gives_ordered_regions_inside_the_picture(text):
     done = 0
-    for region in parse_tagged(text, (0.64, 0.48), (640, 480)):
+    for region in parse_regions(text, (0.64, 0.48), (640, 480)).regions:
         x1, y1, x2, y2 = region.xy * 2 if isinstance(region, Point) else region.xyxy
         assert 0 <= x1 <= x2 <= 640
         assert 0 <= y1 <= y2 <= 480

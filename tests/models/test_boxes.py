@@ -2,17 +2,21 @@
 
 import json
 import shutil
+import warnings
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 
 from tests.support.cases import texture
 from tests.support.scenes import find_task
-from workbench import LLM, InputError, iou, samples
+from workbench import LLM, InputError, SamplingParams, iou, load_run, samples
 from workbench.engine import runner
-from workbench.grounding import Box, parse_json
+from workbench.grounding import Box, parse_regions
+from workbench.sweep.storage.records import frame_previews
 
 # Real answers, quoted in the makers' repositories. The last has a real box with a label of ours.
 CHAT_ANSWER = "<ref>击掌</ref><box>(536,509),(588,602)</box>"
@@ -124,8 +128,122 @@ def test_what_cannot_be_grounded_is_refused(shapes, tiny_llm, tmp_path):
         llm.ground(picture, "the mug")
 
 
+CUP, PEN = (40, 40, 120, 120), (200, 20, 360, 80)
+TIMED = '[{"time": 0.0, "bbox_2d": [100, 200, 300, 600]}, {"time": 1.5, "bbox_2d": [500, 100, 900, 400]}]'
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "expected", "digits"),
+    [
+        ("qwen", "[100, 200, 300, 600]", [("", CUP)], "100200300600"),
+        ("qwen2_vl", '{"bbox_2d": [100, 200, 300, 600], "label": "cup"}', [("cup", CUP)], "100200300600"),
+        ("qwen2_vl", "(100, 200), (300, 600)", [("", CUP)], "100200300600"),
+        (
+            "qwen2_vl",
+            "<|box_start|>(100,200),(300,600),(500,100),(900,400)<|box_end|>",
+            [("", CUP), ("", PEN)],
+            "500100900400",
+        ),
+        ("qwen3_vl", '[{"box_2d": [100, 200, 300, 600], "label": "cup"}]', [("cup", CUP)], "100200300600"),
+        ("qwen3_vl", '猫 {"bbox": [1, 2, 3, 4]}</think>[500, 100, 900, 400]', [("", PEN)], "500100900400"),
+        ("qwen2_5_vl", '<h1 data-bbox="28 14 196 28">Menu</h1>', [("Menu", (50, 25, 350, 50))], "281419628"),
+    ],
+)
+def test_each_form_is_on_its_family_scale_and_can_be_inspected(saying, name, answer, expected, digits):
+    seen = {"resized_width": 224, "resized_height": 112} if name == "qwen2_5_vl" else {}
+    result = saying(name, answer).ask(texture(400, 200), "Where?", **seen)
+    assert [(box.label, box.xyxy) for box in result.boxes] == [(a, pytest.approx(b)) for a, b in expected]
+    assert result.box_warning is None
+    assert "".join(digit.text.strip() for digit in result.confidence().boxes[-1].digits) == digits
+    assert result.boxes[-1].logprob < 0
+    assert result.attention(result.boxes[-1], method="raw").image_share > 0
+
+
+def test_unread_coordinates_are_reported_wherever_boxes_are(saying, tmp_path):
+    llm, picture = saying("qwen3_vl", "The cup is at [100, 200, 300, 600]."), texture(64, 64)
+    result = llm.ask(picture, "Where?")
+    for use in lambda: result.boxes, result.draw, lambda: llm.ground(picture, "cup"):
+        with pytest.warns(UserWarning, match="not read: '100, 200, 300, 600'"):
+            use()
+    assert "were not read" in result._repr_html_()
+    with pytest.warns(UserWarning, match="missing from 1 of 1 cells"):
+        llm.sweep([picture], "Where?", out=tmp_path / "run", use_tqdm=False)
+    saved = load_run(tmp_path / "run")
+    assert saved[0].box_warning == result.box_warning
+    assert "coordinates not read" in str(saved.grid())
+
+
+@pytest.mark.parametrize(
+    ("answer", "expected", "scores"),
+    [
+        ("Blue? No.\n</think>\n\nred", "red", {"exact_match": 1}),
+        ("<think>red", "red", {"exact_match": 0}),
+        (
+            '{"bbox": [500, 100, 900, 400]}</think>{"bbox": [100, 200, 300, 600]}',
+            CUP,
+            {"iou": 1, "accuracy": 1},
+        ),
+    ],
+)
+def test_only_the_final_part_is_scored(saying, answer, expected, scores):
+    row = {"image": texture(400, 200), "question": "What?", "box" if expected == CUP else "answer": expected}
+    [cell] = saying("qwen3_vl", answer).sweep(dataset=[row], use_tqdm=False)
+    assert (cell.text, cell.scores) == (answer, pytest.approx(scores))
+
+
+def test_a_prompt_can_open_the_reasoning_but_a_question_cannot(saying):
+    llm, picture = saying("qwen3_vl", "[100, 200, 300, 600]"), texture(400, 200)
+    assert llm.ask(picture, "Reason in <think>").boxes[0].xyxy == CUP
+    prompt = "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|><|im_end|>\n"
+    prompt += "<|im_start|>assistant\n<think>\n"
+    raw = {"prompt": prompt, "multi_modal_data": {"image": picture}}
+    [result] = llm.generate(raw, SamplingParams(max_tokens=40), use_tqdm=False)
+    with pytest.warns(UserWarning, match="ends before </think>"):
+        assert (result.boxes, result.final_text) == ([], "")
+
+
+@pytest.mark.parametrize("cut", ["(100,", "", "(100,200),(300,600)"])
+def test_a_box_is_read_from_the_given_start_and_the_answer(saying, cut):
+    rest = "(100,200),(300,600)".removeprefix(cut)
+    messages = [
+        {"role": "user", "content": [{"type": "image", "image": texture(400, 200)}]},
+        {"role": "assistant", "content": f"<|object_ref_start|>cup<|object_ref_end|><|box_start|>{cut}"},
+    ]
+    llm = saying("qwen2_vl", rest + "<|box_end|>")
+    [result] = llm.chat(messages, SamplingParams(max_tokens=40), continue_final_message=True, use_tqdm=False)
+    [box] = result.boxes
+    assert (result.text, box.label, box.xyxy, box.problem) == (rest, "cup", CUP, None)
+    assert (rest[slice(*box.span)], box.logprob is None) == (rest, not rest)
+
+
+def marked_halves(sheet):
+    """Whether each half of each of two frames, which lie side by side, has a blue mark."""
+    pixels = np.asarray(sheet).astype(int)
+    blue = pixels[..., 2] - pixels[..., 0] > 150
+    return [
+        bool(part.any()) for part in np.array_split(blue[:, : blue.shape[1] - 8], [190, 420, 600], axis=1)
+    ]
+
+
+def test_each_timed_box_is_drawn_on_its_own_frame(saying, tmp_path):
+    frames = [Image.new("RGB", (400, 200), (60 * index,) * 3) for index in range(4)]
+    llm, video = saying("qwen3_vl", TIMED), {"type": "video", "video": frames, "sample_fps": 2}
+    result = llm.ask(video, "Track it.")
+    assert [box.time for box in result.boxes] == [0, 1.5]
+    [cell] = llm.sweep([video], "Track it.", out=tmp_path / "run", use_tqdm=False)
+    cell._folder.add_files(cell._record["id"], frame_previews(cell._run), None)
+    with warnings.catch_warnings(action="error"):
+        sheets = result.draw(), load_run(tmp_path / "run")[0].draw()
+    for sheet in sheets:
+        assert marked_halves(sheet) == [True, False, False, True]
+        assert [sheet.getpixel((x, 190))[0] for x in (200, 600)] == pytest.approx([0, 180], abs=3)
+    cell._folder.preview(cell._answer["frames"][1][1]).unlink()
+    with pytest.warns(UserWarning, match="no copy of 1 of the marked frames"):
+        assert load_run(tmp_path / "run")[0].draw().size == (400, 200)
+
+
 def summary(text):
-    found = parse_json(text, (1, 1), (1000, 1000))
+    found = parse_regions(text, (1, 1), (1000, 1000)).regions
     return [(r.label, r.xyxy if isinstance(r, Box) else r.xy, r.problem) for r in found]
 
 

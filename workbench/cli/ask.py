@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.cli import flags
+from workbench.grounding.regions import position_text
 
 if TYPE_CHECKING:
     from workbench.result import Result
@@ -49,13 +50,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_text(result: Result) -> str:
-    places: list[tuple[str, tuple[float, ...], str | None]]
-    places = [(box.label, box.xyxy, box.problem) for box in result.boxes]
-    places += [(point.label, point.xy, point.problem) for point in result.points]
-    lines = [
-        f"{label}: {', '.join(f'{value:.0f}' for value in where)} px" + (f" ({problem})" if problem else "")
-        for label, where, problem in places
-    ]
+    lines = [f"{region.label}: {position_text(region)}" for region in (*result.boxes, *result.points)]
     return "\n".join([result.text.strip(), *lines])
 
 
@@ -64,6 +59,7 @@ def _as_json(result: Result) -> dict[str, Any]:
         "text": result.text,
         "boxes": [asdict(box) for box in result.boxes],
         "points": [asdict(point) for point in result.points],
+        "box_warning": result.box_warning,
         "token_ids": result.outputs[0].token_ids,
         "finish_reason": result.outputs[0].finish_reason,
         "prompt_tokens": len(result.prompt_token_ids),

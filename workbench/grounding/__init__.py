@@ -1,7 +1,7 @@
-"""Boxes and points in pixels of the upright original, and the parsers that read them from answers."""
+"""Boxes and points in pixels of the upright original, and the parser that reads them from answers."""
 
-from workbench.grounding.json_syntax import parse_json
+from workbench.grounding.parser import Coordinates, Reading, parse_regions
+from workbench.grounding.reasoning import final_part
 from workbench.grounding.regions import Box, Point, iou
-from workbench.grounding.tagged import parse_tagged
 
-__all__ = ["Box", "Point", "iou", "parse_json", "parse_tagged"]
+__all__ = ["Box", "Coordinates", "Point", "Reading", "final_part", "iou", "parse_regions"]

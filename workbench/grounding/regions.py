@@ -21,7 +21,8 @@ class Box:
         media: The index of the picture or video that it refers to.
         quad: The four corners, if the answer gave a quadrilateral.
         problem: What is wrong with it, if it is malformed or out of range.
-        span: Start and stop of its coordinates, in characters of the parsed text.
+        span: Start and stop of its coordinates, in characters of the answer with its special tokens.
+        time: The second of the video that it refers to, if the answer gave one.
     """
 
     label: str
@@ -31,6 +32,7 @@ class Box:
     quad: tuple[XY, ...] | None = None
     problem: str | None = None
     span: tuple[int, int] = (0, 0)
+    time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Point:
     media: int = 0
     problem: str | None = None
     span: tuple[int, int] = (0, 0)
+    time: float | None = None
 
 
 def iou(a: Box | Sequence[float], b: Box | Sequence[float]) -> float:
@@ -69,3 +72,10 @@ def bounds(box: Box | Sequence[float]) -> XYXY:
 def _area(xyxy: Sequence[float]) -> float:
     x1, y1, x2, y2 = xyxy
     return max(x2 - x1, 0.0) * max(y2 - y1, 0.0)
+
+
+def position_text(region: Box | Point) -> str:
+    """As in "40, 40, 120, 120 px at 1.5 s (cut off)"."""
+    numbers = ", ".join(f"{value:.0f}" for value in (region.xyxy if isinstance(region, Box) else region.xy))
+    time = "" if region.time is None else f" at {region.time:g} s"
+    return f"{numbers} px{time}" + (f" ({region.problem})" if region.problem else "")

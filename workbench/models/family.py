@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from workbench.grounding import Box, Point
+from workbench.grounding import Coordinates, Reading, parse_regions
 from workbench.media import Fitted, MediaOptions
 from workbench.models.decoder import DecoderLayer, LayerKind
 from workbench.models.loading.checkpoint import Checkpoint
@@ -59,6 +59,8 @@ class Family(ABC):
     answer_markup: ClassVar[frozenset[str]] = frozenset()
     # How to ask for a box, as markup with {} for the description. None if there is no box format.
     grounding_prompt: ClassVar[str | None] = None
+    # The scale and axis order of the numbers in its boxes. None if there is no box format.
+    coordinates: ClassVar[Coordinates | None] = None
     # The media settings that have an effect, for each kind.
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]]
     # Regex substitutions, applied in order, that turn a stored tensor's name into its name in our model.
@@ -129,9 +131,13 @@ class Family(ABC):
             kind, fitted.pixels, (view,), fitted.source_size, fitted.settings, original, times, fitted.fps
         )
 
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        """What an answer, with its special tokens, marks in the original pixels of `visual`."""
-        return []
+    def parse_boxes(self, answer: str, visual: Visual, start: str = "") -> Reading:
+        """What an answer, with its special tokens and its given start, marks in the pixels of `visual`."""
+        if (units := self.coordinates) is None:
+            return parse_regions(answer, None, visual.source_size, start=start)
+        _, height, width, _ = visual.pixels.shape
+        scale = units.scale(visual.extent, (width, height))
+        return parse_regions(answer, scale, visual.source_size, y_first=units.y_first, start=start)
 
     @abstractmethod
     def build_tower(self) -> VisionTower:

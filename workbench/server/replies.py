@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from workbench.engine.request import Scored, Update
 from workbench.grounding import Box, Point
 from workbench.models.tokenizer import Tokenizer
-from workbench.runtime.answer import regions_of
+from workbench.runtime.answer import read_regions
 from workbench.runtime.run import Run
 from workbench.server.protocol import Body
 
@@ -67,11 +67,11 @@ class Reply(ABC):
         if self.body.return_token_ids:
             choice["token_ids"] = [token.token_id for token in tokens]
         if finished is not None:
-            [done], regions = finished.completions, regions_of(finished)
+            [done], (regions, warning) = finished.completions, read_regions(finished)
             choice["finish_reason"], choice["stop_reason"] = done.finish_reason, done.stop_reason
             choice["boxes"] = [_region(region) for region in regions if isinstance(region, Box)]
             choice["points"] = [_region(region) for region in regions if isinstance(region, Point)]
-            choice["warnings"] = self.cautions
+            choice["warnings"] = [*self.cautions, warning] if warning else self.cautions
             if self.body.return_token_ids:
                 choice["prompt_token_ids"] = finished.prompt.token_ids
         return choice

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from dataclasses import fields
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point
+from workbench.grounding import Box, Point, final_part
 from workbench.sweep.storage.folder import Record, RunFolder
-from workbench.viz import draw_boxes, html
+from workbench.viz import html
+from workbench.viz.frames import MarkedFrame, by_frame, draw_frames, draw_regions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,6 +66,11 @@ class Cell:
         return self._answer.get("text", "")
 
     @property
+    def final_text(self) -> str:
+        """What follows `</think>`, or else all of `text`. Empty if the reasoning never ends."""
+        return self._answer.get("final_text", final_part(self.text) or "")
+
+    @property
     def tokens(self) -> list[str]:
         """The text of each answer token, special ones included."""
         return list(self._answer.get("tokens", []))
@@ -101,6 +108,11 @@ class Cell:
         return [_region(Point, saved) for saved in self._answer.get("points", [])]
 
     @property
+    def box_warning(self) -> str | None:
+        """A message if the answer holds coordinates that are in neither `boxes` nor `points`."""
+        return self._answer.get("box_warning")
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The model, sampling and media settings that took effect."""
         settings = copy.deepcopy(self._answer.get("settings", {}))
@@ -132,9 +144,16 @@ class Cell:
         """The boxes and points on the saved copy of the picture, at the original's size."""
         if (picture := self._preview()) is None:
             raise InputError(f"This cell has no picture to draw on. {self.error or ''}".strip())
-        return draw_boxes(
-            picture.resize(self._source_size, Image.Resampling.LANCZOS), self.boxes, self.points
-        )
+        frames = self._marked_frames()
+        if self.box_warning:
+            warnings.warn(self.box_warning, stacklevel=2)
+        if missing := len(self._answer.get("frames", [])) - len(frames):
+            warnings.warn(
+                f"The run has no copy of {missing} of the marked frames, so they are not drawn.", stacklevel=2
+            )
+        if frames:
+            return draw_frames(frames, self._source_size)
+        return draw_regions(picture, self._source_size, [] if missing else [*self.boxes, *self.points])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or hasattr(type(self), name):
@@ -153,6 +172,7 @@ class Cell:
         figures = [] if self._preview() is None else [html.figure(self.draw(), max_side=640)]
         facts = {name: f"{value:.3g}" for name, value in self.scores.items() if value is not None}
         facts |= {"Failed": self.error} if self.error else {"Answer": f"{len(self.tokens):,} tokens"}
+        facts |= {"Warning": self.box_warning} if self.box_warning else {}
         title = self.settings.get("model", "")
         return html.fragment(html.card(title, self.question, self.text, figures, facts))
 
@@ -164,7 +184,20 @@ class Cell:
         """None if there is no picture, or its copy has been deleted."""
         if not (names := self._answer.get("previews")):
             return None
-        path = self._folder.preview(names[media])
+        return self._saved_picture(names[media])
+
+    def _marked_frames(self) -> list[MarkedFrame]:
+        """The saved frames of a video with their regions. Empty if no region has a time."""
+        saved = self._answer.get("frames", [])
+        frames = by_frame([*self.boxes, *self.points], [seconds for seconds, _ in saved])
+        return [
+            MarkedFrame(picture, saved[index][0], regions)
+            for index, regions in frames.items()
+            if (picture := self._saved_picture(saved[index][1]))
+        ]
+
+    def _saved_picture(self, name: str) -> Image.Image | None:
+        path = self._folder.preview(name)
         try:
             with Image.open(path, formats=["JPEG"]) as picture:
                 return picture.convert("RGB")

@@ -115,16 +115,16 @@ class Answer:
 
     @property
     def has_regions(self) -> bool:
-        return bool(self.result.boxes or self.result.points)
+        return bool(self.result._reading.regions)
 
     @cached_property
     def drawing(self) -> Markup:
         """The last picture with the answer's boxes, if there is a picture."""
-        return html.figure(self.result.draw()) if self.result.settings["media"] else Markup()
+        return html.figure(self.result._drawing()) if self.result.settings["media"] else Markup()
 
     @cached_property
     def small_drawing(self) -> Markup:
-        return html.figure(self.result.draw(), max_side=360) if self.has_regions else Markup()
+        return html.figure(self.result._drawing(), max_side=360) if self.has_regions else Markup()
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from workbench.grounding.regions import position_text
 from workbench.webui.attachments import Attachment
 from workbench.webui.examples import Example
 from workbench.webui.exchange import Answer, Question, Word, WordAttention
@@ -149,10 +150,10 @@ def _map_caption(attention: WordAttention) -> Markup:
 
 
 def _region_list(answer: Answer) -> Markup:
-    places = [(box.label, box.xyxy) for box in answer.result.boxes]
-    marks = [*places, *((point.label, point.xy) for point in answer.result.points)]
-    line = Markup("<p><b>{}</b> {} px</p>")
-    return _join(line.format(label, ", ".join(f"{value:.0f}" for value in place)) for label, place in marks)
+    line = Markup("<p><b>{}</b> {}</p>")
+    return _join(
+        line.format(region.label, position_text(region)) for region in answer.result._reading.regions
+    )
 
 
 def _card_rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
@@ -179,7 +180,8 @@ def _card_rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
 
 def _notes(answer: Answer) -> list[str]:
     ending = _ENDINGS.get(answer.finish_reason or "")
-    return [*([ending] if ending else []), *(f"{name} had no effect" for name in answer.question.unused)]
+    unused = [f"{name} had no effect" for name in answer.question.unused]
+    return [note for note in (ending, *unused, answer.result.box_warning) if note]
 
 
 def _hint(text: str) -> Markup:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, parse_json, parse_tagged
+from workbench.grounding import Coordinates
 from workbench.models.qwen2_5_vl.vision import Qwen25VLTower
 from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.tower import VisionTower
@@ -14,6 +14,7 @@ from workbench.prompt import Visual
 
 
 class Qwen25VL(Qwen2VL):
+    coordinates = Coordinates(steps=None)
     grounding_prompt = "Locate {}, output its bbox coordinates using JSON format."
     vision_defaults: ClassVar[Mapping[str, Any]] = {
         **Qwen2VL.vision_defaults,
@@ -43,10 +44,3 @@ class Qwen25VL(Qwen2VL):
             self.tower_spec.frames / visual.fps
         )
         return (steps.astype(np.float32) * stride).astype(np.int64)
-
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        """The model counts pixels of the picture as it saw it. Some fine-tunes keep Qwen2-VL's markers."""
-        _, height, width, _ = visual.pixels.shape
-        scale = visual.extent[0] / width, visual.extent[1] / height
-        size = visual.source_size
-        return parse_json(answer, scale, size) or parse_tagged(answer, scale, size)

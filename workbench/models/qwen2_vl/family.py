@@ -9,7 +9,7 @@ from PIL.Image import Image, Resampling
 
 from workbench import media
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, parse_tagged
+from workbench.grounding import Coordinates
 from workbench.models.family import Expansion, Family
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.vision import Qwen2VLTower
@@ -30,6 +30,7 @@ class Qwen2VL(Family):
         "image": frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width", "detail"}),
         "video": frozenset(field.name for field in fields(media.MediaOptions)) - {"do_image_splitting"},
     }
+    coordinates: ClassVar[Coordinates | None] = Coordinates(steps=1000)
     grounding_prompt: ClassVar[str | None] = (
         "Please provide the bounding box coordinate of the region this sentence describes: {}"
     )
@@ -104,9 +105,6 @@ class Qwen2VL(Family):
     def step_times(self, visual: Visual) -> np.ndarray:
         """int64 [time steps]: each one's position on the time axis."""
         return np.arange(visual.views[0].frames)
-
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        return parse_tagged(answer, visual.thousandth, visual.source_size)
 
 
 def read_budget(config: Mapping[str, Any], factor: int) -> media.Budget:

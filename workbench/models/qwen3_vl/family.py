@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from workbench import media
-from workbench.grounding import Box, Point, parse_json
 from workbench.models.family import Expansion
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.family import Qwen2VL
@@ -90,10 +89,6 @@ class Qwen3VL(Qwen2VL):
             free = closer + 1
         offsets = np.flatnonzero(np.array(token_ids) == pad)
         return Expansion(token_ids, offsets, np.concatenate(positions, axis=1), lead=stamps[0])
-
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        found = parse_json(answer, visual.thousandth, visual.source_size)
-        return found or super().parse_boxes(answer, visual)
 
 
 def _stamp(seconds: float) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from PIL.Image import Image
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, parse_tagged
+from workbench.grounding import Coordinates
 from workbench.layers.rotary import RopeSpec
 from workbench.media import MediaOptions
 from workbench.media.resize import resize_image
@@ -39,6 +39,7 @@ class QwenVL(Family):
     answer_markup = frozenset(BOX_TAGS)
     tensor_renames = tensors.RENAMES
     loads_int4 = False
+    coordinates = Coordinates(steps=1000)
     grounding_prompt = "框出图中{}的位置"  # "Box where ... is in the picture", as in the makers' README
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {"image": frozenset(), "video": frozenset()}
 
@@ -135,9 +136,6 @@ class QwenVL(Family):
         """The makers write the picture's path into the slots, but the features overwrite all of them."""
         token_ids = self.tokenizer.encode(f"<img>{'<imgpad>' * visual.num_tokens}</img>")
         return Expansion(token_ids, np.arange(visual.num_tokens) + 1, any_filler=True)
-
-    def parse_boxes(self, answer: str, visual: Visual) -> list[Box | Point]:
-        return parse_tagged(answer, visual.thousandth, visual.source_size)
 
     def _content(self, turn: Turn) -> list[int]:
         escaper, numbers, markup = SpecialTokenEscaper(self.tokenizer, self.answer_markup), count(1), ""

@@ -22,7 +22,7 @@ def exact_match(cell: Cell) -> bool | None:
     if cell.expected is None:
         return None
     accepted = [cell.expected] if isinstance(cell.expected, str) else cell.expected
-    return _normal(cell.text) in map(_normal, accepted)
+    return _normal(cell.final_text) in map(_normal, accepted)
 
 
 def first_box_iou(cell: Cell) -> float | None:
@@ -41,6 +41,18 @@ BUILT_IN: dict[str, Score] = {"exact_match": exact_match, "iou": first_box_iou, 
 
 
 def boxes_outside_pictures(run: SavedRun) -> list[str]:
+    """Sentences on boxes that cannot be scored as they were meant."""
+    return [*_unread_coordinates(run), *_expected_outside(run)]
+
+
+def _unread_coordinates(run: SavedRun) -> list[str]:
+    found = [warning for record in run.records if (warning := record.get("answer", {}).get("box_warning"))]
+    if not found:
+        return []
+    return [f"Boxes may be missing from {len(found):,} of {len(run.records):,} cells. The first: {found[0]}"]
+
+
+def _expected_outside(run: SavedRun) -> list[str]:
     """A sentence if expected boxes leave their pictures, as those in other units than pixels do."""
     found = {}
     for record in run.records:

@@ -1,22 +1,27 @@
 """From an answered run to its saved record, and from a record back to a result that can be looked into."""
 
 import hashlib
+import io
 import json
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
 from workbench.engine.request import Completion, Scored
+from workbench.grounding import Box, Point
 from workbench.result import Result
+from workbench.runtime.answer import regions_of
 from workbench.runtime.core import Runtime
 from workbench.runtime.run import Run
 from workbench.sweep.cell import Cell
 from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, RunFolder
+from workbench.viz.frames import by_frame, frame_of
 
 
 def answer_record(run: Run) -> Record:
     result, done = Result(run), run.completions[0]
+    regions, warning = result._reading
     seen = hashlib.sha256(repr(run.prompt.token_ids).encode())
     for span in run.prompt.spans:
         seen.update(span.visual.digest)
@@ -28,14 +33,21 @@ def answer_record(run: Run) -> Record:
         "ranks": [token.rank for token in done.tokens],
         "finish_reason": done.finish_reason,
         "stop_reason": done.stop_reason,
-        "boxes": [asdict(box) for box in result.boxes],
-        "points": [asdict(point) for point in result.points],
+        "boxes": [asdict(box) for box in regions if isinstance(box, Box)],
+        "points": [asdict(point) for point in regions if isinstance(point, Point)],
         "prompt_tokens": len(run.prompt),
         "cached_tokens": done.num_cached_tokens,
         "input_digest": seen.hexdigest()[:20],
         "settings": result.settings,
         "timings": {stage: round(seconds, 6) for stage, seconds in result.timings.items()},
     }
+    if warning:
+        record["box_warning"] = warning
+    if (final := result.final_text) != done.text:
+        record["final_text"] = final
+    if names := _frame_names(run):
+        times = run.prompt.spans[-1].visual.timestamps or ()
+        record["frames"] = [[times[index], name] for index, name in names.items()]
     if run.params.logprobs:
         record["top_logprobs"] = [token.top for token in done.tokens]
     if run.params.logprobs is not None:
@@ -46,6 +58,23 @@ def answer_record(run: Run) -> Record:
         record["prompt_logprobs"] = [[t.token_id, t.logprob, t.rank, t.top] for t in done.scores]
     # As it will read back, so that a live sweep and a loaded one cannot differ.
     return json.loads(json.dumps(record))
+
+
+def frame_previews(run: Run) -> dict[str, bytes]:
+    """JPEG files, by name, of the frames that the answer's timed regions lie on."""
+    previews = {}
+    for index, name in _frame_names(run).items():
+        file = io.BytesIO()
+        frame_of(run.prompt.spans[-1].visual, index).save(file, "JPEG", quality=90, subsampling=0)
+        previews[name] = file.getvalue()
+    return previews
+
+
+def _frame_names(run: Run) -> dict[int, str]:
+    if not run.prompt.spans or not (visual := run.prompt.spans[-1].visual).timestamps:
+        return {}
+    frames = by_frame(regions_of(run), visual.timestamps)
+    return {index: hashlib.sha256(b"%b %d" % (visual.digest, index)).hexdigest()[:20] for index in frames}
 
 
 class LiveCell(Cell, Result):

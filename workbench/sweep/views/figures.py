@@ -235,9 +235,15 @@ def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
     scores = {"IoU" if name == "iou" else name: value for name, value in cell.scores.items()}
     if "IoU" in scores:
         scores.pop("accuracy", None)  # it says no more than the IoU does
+    facts += ["coordinates not read"] if cell.box_warning else []
     tile = grid.Tile(cell.text, facts, scores, cut=row["finish_reason"] == "length")
     if with_picture and (picture := cell._preview()):
         regions: list[Box | Point] = [*cell.boxes, *cell.points]
+        if timed := len(cell._answer.get("frames", [])):
+            regions = []  # they belong to other frames than the preview
+            if frames := cell._marked_frames():
+                picture, seconds, regions = frames[0]
+                tile = replace(tile, facts=[f"at {seconds:.2f} s (1 of {timed} marked frames)", *facts])
         return replace(tile, picture=grid.marked(picture, cell._source_size, regions, cell.expected_box))
     return tile
 

@@ -1,5 +1,6 @@
 """Each generation's boxes, from its own syntax and scale to pixels of the original."""
 
+import itertools
 import json
 import shutil
 import warnings
@@ -14,7 +15,7 @@ from PIL import Image
 from tests.support.cases import texture
 from tests.support.scenes import find_task
 from workbench import LLM, InputError, SamplingParams, iou, load_run, samples
-from workbench.engine import runner
+from workbench.engine.sampler import Sampler
 from workbench.grounding import Box, parse_regions
 from workbench.sweep.storage.records import frame_previews
 
@@ -34,7 +35,8 @@ def saying(tiny_llm, monkeypatch):
     def force(name, answer):
         llm = tiny_llm(name)
         ids = llm._runtime.tokenizer.encode(answer + "<|im_end|>")
-        monkeypatch.setattr(runner, "sample", lambda _, jobs: torch.tensor([ids[len(jobs[0].sampled)]]))
+        tokens = itertools.cycle(ids)  # each request reads them to their end
+        monkeypatch.setattr(Sampler, "sample", lambda *_: torch.tensor([next(tokens)]))
         return llm
 
     return force

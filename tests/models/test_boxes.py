@@ -1,9 +1,12 @@
 """Each generation's boxes, from its own syntax and scale to pixels of the original."""
 
+import base64
+import contextlib
 import itertools
 import json
 import shutil
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,12 +15,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.server.helpers import post
 from tests.support.cases import texture
 from tests.support.scenes import find_task
-from workbench import LLM, InputError, SamplingParams, iou, load_run, samples
+from workbench import LLM, InputError, SamplingParams, iou, load_run, samples, serve
+from workbench.cli import flags, main
 from workbench.engine.sampler import Sampler
 from workbench.grounding import Box, parse_regions
 from workbench.sweep.storage.records import frame_previews
+from workbench.webui import views
+from workbench.webui.exchange import Answer, Question
 
 # Real answers, quoted in the makers' repositories. The last has a real box with a label of ours.
 CHAT_ANSWER = "<ref>击掌</ref><box>(536,509),(588,602)</box>"
@@ -173,6 +180,26 @@ def test_unread_coordinates_are_reported_wherever_boxes_are(saying, tmp_path):
     saved = load_run(tmp_path / "run")
     assert saved[0].box_warning == result.box_warning
     assert "coordinates not read" in str(saved.grid())
+
+
+def test_the_command_the_server_and_the_panel_report_them_too(saying, monkeypatch, capsys, tmp_path):
+    llm, path = saying("qwen3_vl", "The cup is at [100, 200, 300, 600]."), tmp_path / "a.png"
+    texture(64, 64).save(path)
+    monkeypatch.setattr(flags, "load_llm", lambda _: contextlib.nullcontext(llm))
+    main(["ask", str(path), "Where?", "--json"])
+    printed = capsys.readouterr()
+    warning = json.loads(printed.out)["box_warning"]
+    assert "were not read" in warning and printed.err.count(warning) == 1
+
+    url = "data:image/png;base64," + base64.b64encode(path.read_bytes()).decode()
+    messages = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]
+    with serve(llm) as server:
+        assert post(server.url, messages=messages, max_tokens=99).json()["choices"][0]["warnings"] == [
+            warning
+        ]
+
+    answer = Answer(Question("Where?", (), [], {"temperature": 0}, ()), llm.ask(path, "Where?"))
+    assert "were not read" in views._answer(SimpleNamespace(focus=None), answer)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from workbench.cli import flags
 from workbench.grounding.regions import position_text
 
 if TYPE_CHECKING:
+    from workbench.grounding import Box, Point
     from workbench.result import Result
 
 
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
         result = llm.ask(media, args.prompt, system=args.system, **settings)
         print(json.dumps(_as_json(result), ensure_ascii=False, indent=2) if args.json else _as_text(result))
         if out and out.suffix.lower() == ".png":
-            result.draw().save(out)
+            result._drawing().save(out)
         elif out:
             looked = result.attention()
             card = result._card(html.figure(looked.draw(), repr(looked)))
@@ -50,15 +51,17 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _as_text(result: Result) -> str:
-    lines = [f"{region.label}: {position_text(region)}" for region in (*result.boxes, *result.points)]
+    regions: list[Box | Point] = [*result.boxes, *result.points]
+    lines = [f"{region.label}: {position_text(region)}" for region in regions]
     return "\n".join([result.text.strip(), *lines])
 
 
 def _as_json(result: Result) -> dict[str, Any]:
+    boxes, points = result.boxes, result.points  # on one line, so that a warning is printed once
     return {
         "text": result.text,
-        "boxes": [asdict(box) for box in result.boxes],
-        "points": [asdict(point) for point in result.points],
+        "boxes": [asdict(box) for box in boxes],
+        "points": [asdict(point) for point in points],
         "box_warning": result.box_warning,
         "token_ids": result.outputs[0].token_ids,
         "finish_reason": result.outputs[0].finish_reason,

@@ -109,8 +109,9 @@ def _regions(key: str, text: str, start: int, stop: int) -> list[Found]:
             return box
     found = list(read_groups(text, start, stop, wanted, key))
     if text[start] in "\"'":
-        plain = read_numbers(text, start, stop, wanted, key)
-        return [region for region in found or [plain] if region and not region.problem]
+        if not found and (plain := read_numbers(text, start, stop, wanted, key)):
+            found = [plain]
+        return [region for region in found if not region.problem]
     # "points" can also be a polygon, or the scores of a game.
     return [
         region for region in found if key != "points" or (len(region.corners) == 1 and not region.problem)

@@ -47,7 +47,7 @@ def image_size(width: int, height: int, options: MediaOptions, budget: Budget) -
 def fit_image(image: Image.Image, options: MediaOptions, budget: Budget) -> Fitted:
     """Resize a picture from `load_image`. Any other source is loaded first."""
     if type(image) is not Image.Image or image.mode != "RGB" or image.info:
-        image = load_image(image)
+        image = load_image(image, options.colour_profile)
     sizing = picture_sizing(image.size, options, budget)
     canvas = image
     if sizing.extent != image.size:

@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench import media
 from workbench.checks import check_names
+from workbench.errors import InputError
 from workbench.media import MediaOptions
+from workbench.media.digest import content_digest
+from workbench.media.images.loading import DecodedPicture, decode_picture, open_picture
+from workbench.media.sources import limits
 from workbench.media.sources.files import MediaFile
 from workbench.models.template import Turn
 from workbench.params import MEDIA_NAMES, SAMPLING_NAMES, SamplingParams
@@ -19,11 +26,15 @@ from workbench.prompt import Kind, Prompt, Visual
 from workbench.taps import Tap
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from workbench.models.family import Family
 
 # A larger picture is kept as its file's bytes and decoded again when it is drawn on. Decoded, a thousand
 # phone photos would take 45 GiB.
 _KEPT_PIXELS = 2**20
+# A smaller picture's file is kept too, for `verify` to open, unless further pages make it longer than this.
+_KEPT_BYTES = 2**24
 
 # Taps are addressed by token index, which only the prompt can give for a word or a region.
 TapMaker = Callable[["Family", Prompt], Iterable[Tap]]
@@ -32,45 +43,79 @@ TapMaker = Callable[["Family", Prompt], Iterable[Tap]]
 class Source:
     """A picture or video that is fetched once, and resized once per budget, however many queries share it."""
 
-    def __init__(self, kind: Kind, given: Any, presized: bool = False) -> None:
+    def __init__(self, kind: Kind, given: Any, presized: bool = False, sha256: str | None = None) -> None:
+        """`sha256` is the digest that the content must have, if that is known already."""
         self.kind = kind
         self.presized = presized  # frames that the caller has sampled and resized already
-        self._content, self._loaded = given, False
+        self.content = given  # a picture's is dropped once it is read
+        self._sha256 = sha256
+        self._kept: MediaFile | DecodedPicture | None = None
+        self._small: Image | None = None  # the default reading, if it is small enough to hold
         self._fits: weakref.WeakValueDictionary[Hashable, Visual] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
 
-    def load(self) -> Any:
-        """The upright picture, or a video source that can be read again without the network."""
+    def kept(self) -> MediaFile | DecodedPicture:
+        """The picture as it was when it was first read: its file's bytes, or else its pixels."""
         with self._lock:
-            if self.kind == "image" and isinstance(self._content, MediaFile) and self._loaded:
-                return media.load_image(self._content)
-            if self._loaded:
-                return self._content
-            resolved = media.resolve(self._content)
-            kept = loaded = media.load_image(resolved) if self.kind == "image" else resolved
-            if (
-                self.kind == "image"
-                and isinstance(resolved, MediaFile)
-                and math.prod(loaded.size) > _KEPT_PIXELS
-            ):
-                with resolved.open() as file:
-                    kept = MediaFile(resolved.name, file.read())
-            self._content, self._loaded = kept, True
-            return loaded
+            if self._kept is None:
+                self._kept, self.content = _snapshot(self._unchanged_content()), None
+            return self._kept
+
+    def picture(self, colour_profile: str) -> Image:
+        if colour_profile == "convert":
+            return media.load_image(self.kept(), colour_profile)
+        with self._lock:
+            picture = self._small or media.load_image(self.kept())
+            self._small = picture if math.prod(picture.size) <= _KEPT_PIXELS else None
+            return picture
 
     def fit(self, family: Family, options: MediaOptions, max_tokens: int) -> Visual:
         """Resized for `family`, or as it was last time if a result still holds that."""
         key = (family, options, max_tokens if self.kind == "video" else None)
+        colour_profile = options.colour_profile or "ignore"
         with self._lock:
             visual = self._fits.get(key)
             if visual is None:
                 if self.kind == "image":
-                    visual = family.fit_image(self.load(), options)
-                    visual = visual.reading(self.load) if isinstance(self._content, MediaFile) else visual
+                    visual = family.fit_image(self.picture(colour_profile), options)
+                    if math.prod(visual.source_size) > _KEPT_PIXELS:
+                        visual = visual.reading(partial(self.picture, colour_profile))
                 else:
-                    visual = family.fit_video(self.load(), options, max_tokens, self.presized)
+                    # A video is too large to keep, so other settings read it again.
+                    visual = family.fit_video(self._unchanged_content(), options, max_tokens, self.presized)
+                    self._sha256 = self._sha256 or content_digest(self.content)
+                # Nothing else holds it yet, and `replace` would hash its pixels again.
+                object.__setattr__(visual, "settings", {**visual.settings, "colour_profile": colour_profile})
                 self._fits[key] = visual
             return visual
+
+    def has_fitted(self, visual: Visual) -> bool:
+        with self._lock:
+            return any(visual is fitted for fitted in self._fits.values())
+
+    def _unchanged_content(self) -> Any:
+        """In a form that can be read again without the network."""
+        self.content = media.resolve(self.content)
+        if self._sha256 is not None and content_digest(self.content) != self._sha256:
+            raise InputError(self._change_message())
+        return self.content
+
+    def _change_message(self) -> str:
+        name = self.content.name if isinstance(self.content, MediaFile) else "The video"
+        return f"{name} has changed since it was first read: ask again, or pass it to but(media=...)."
+
+
+def _snapshot(content: Any) -> MediaFile | DecodedPicture:
+    if not isinstance(content, MediaFile):
+        return decode_picture(content)
+    with content.open() as stream:
+        if stream.seek(0, os.SEEK_END) > _KEPT_BYTES:
+            with open_picture(content) as header:
+                limits.check_pixels(content.name, header.size)
+                if math.prod(header.size) <= _KEPT_PIXELS:
+                    return decode_picture(content)
+        stream.seek(0)
+        return MediaFile(content.name, stream.read())
 
 
 @dataclass(frozen=True)
@@ -114,6 +159,30 @@ class Query:
             params=replace(self.params, **sampling),
             options=new.over(self.options),
         )
+
+
+def share_sources(queries: Sequence[Query]) -> list[Query]:
+    """The queries of one call, with one source for each object or path that is yet to be read.
+
+    Nothing is shared between calls, since a picture may be changed from one to the next.
+    """
+    first: dict[Hashable, Source] = {}
+
+    def shared(item: MediaItem) -> MediaItem:
+        source = item.source
+        if type(source) is not Source or source.content is None:
+            return item
+        key = source.kind, source.presized, _identity(source.content)
+        return replace(item, source=first.setdefault(key, source))
+
+    return [replace(query, media=tuple(map(shared, query.media))) for query in queries]
+
+
+def _identity(given: Any) -> Hashable:
+    def of(one: Any) -> Hashable:
+        return one if isinstance(one, str | Path | MediaFile) else id(one)
+
+    return tuple(map(of, given)) if isinstance(given, list | tuple) else of(given)
 
 
 def _without(own: MediaOptions, new: MediaOptions) -> MediaOptions:

@@ -20,7 +20,7 @@ from workbench.errors import InputError
 from workbench.params import SamplingParams
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
-from workbench.runtime.query import Query
+from workbench.runtime.query import Query, share_sources
 from workbench.taps import Capture, Tap
 
 
@@ -158,6 +158,7 @@ def answer_runs(
 
 
 def prepare_all(runtime: Runtime, queries: Sequence[Query]) -> list[Run]:
+    queries = share_sources(queries)
     if len(queries) == 1:
         return [Run.prepare(runtime, queries[0])]
 

@@ -66,27 +66,29 @@ def encode_srgb(linear):
 def test_adobe_rgb_is_converted_once(with_alpha):
     pixels = PIXELS // 4 + 96
     image = Image.fromarray(pixels).convert("RGBA" if with_alpha else "RGB")
-    loaded = load_image(saved(image, icc_profile=profile(563 / 256, ADOBE)))
+    loaded = load_image(saved(image, icc_profile=profile(563 / 256, ADOBE)), colour_profile="convert")
     expected = encode_srgb((pixels / 255) ** (563 / 256) @ ADOBE @ np.linalg.inv(SRGB))
     assert np.abs(pixels - expected).max() > 10
     assert np.abs(np.asarray(loaded) - expected).max() < 1.5
-    assert np.array_equal(load_image(loaded), loaded)
+    assert np.array_equal(load_image(loaded, "convert"), loaded)
 
 
 def test_a_linear_grey_profile_is_applied():
     grey = PIXELS[..., 0] // 2 + 64
-    loaded = load_image(saved(Image.fromarray(grey), icc_profile=profile(1)))
+    loaded = load_image(saved(Image.fromarray(grey), icc_profile=profile(1)), "convert")
     assert np.abs(np.asarray(loaded) - encode_srgb(grey / 255)[..., None]).max() < 1.5
 
 
 def test_an_srgb_profile_changes_no_bit():
     srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    assert np.array_equal(load_image(saved(Image.fromarray(PIXELS), icc_profile=srgb)), PIXELS)
+    assert np.array_equal(load_image(saved(Image.fromarray(PIXELS), icc_profile=srgb), "convert"), PIXELS)
 
 
 def test_a_broken_profile_warns():
     with pytest.warns(UserWarning, match="unreadable colour profile"):
-        assert np.array_equal(load_image(saved(Image.fromarray(PIXELS), icc_profile=b"junk")), PIXELS)
+        assert np.array_equal(
+            load_image(saved(Image.fromarray(PIXELS), icc_profile=b"junk"), "convert"), PIXELS
+        )
 
 
 @pytest.mark.parametrize("file_format", ["PNG", "TIFF", "WEBP", "AVIF"])

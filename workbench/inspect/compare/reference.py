@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from workbench.errors import InputError
 from workbench.inspect.compare.reference_models import ADAPTERS, ProcessedMedia
+from workbench.inspect.compare.reference_pictures import open_visual
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import list_weights
 from workbench.runtime.query import Chat
@@ -35,6 +36,7 @@ class Inputs:
     visuals: list[ProcessedMedia]
     grids: dict[str, Tensor]  # what multi-axis positions are made from
     shared: list[str]  # what the reference had to take from us
+    notes: list[str]  # the deliberate differences that its pictures met
 
 
 class Reference:
@@ -99,18 +101,21 @@ class Reference:
 
     def read(self, run: Run) -> Inputs:
         """One call of the processor for each picture, since each may have limits of its own."""
-        visuals, family = [span.visual for span in run.prompt.spans], run.runtime.family
+        opened = [open_visual(run, index) for index in range(len(run.prompt.spans))]
+        visuals, family = [entry.visual for entry in opened], run.runtime.family
         every = [run.runtime.prompts.defaults, run.query.options, *(item.options for item in run.query.media)]
-        resized = any(options.given() for options in every)
+        resized = any(options.given().keys() - {"colour_profile"} for options in every)
         pieces = self._pieces(run)
         texts = pieces or [family.placeholders[visual.kind] for visual in visuals]
         batches = [self.adapter.process(self.processor, *pair, resized) for pair in zip(texts, visuals)]
         shared = [] if pieces else ["the token ids"]
-        for visual in visuals:
+        for visual, entry in zip(visuals, opened):
             if visual.kind == "video":
                 shared.append("the sampled and resized frames of video, with their times")
             else:
-                shared += ["the decoded upright picture", *["its size settings"] * resized]
+                shared += ["the decoded upright picture"] * entry.shared + [
+                    "the picture's size settings"
+                ] * resized
                 shared += ["the size of a very thin picture"] * self.adapter.is_thin(visual)
 
         ids = list(run.prompt.token_ids)
@@ -127,6 +132,7 @@ class Reference:
             [self.adapter.seen(batch, self.config) for batch in batches],
             {name: torch.cat(parts) for name, parts in found.items() if parts},
             list(dict.fromkeys(shared)),
+            [note for entry in opened for note in entry.notes],
         )
 
     def positions(self, inputs: Inputs) -> Tensor:

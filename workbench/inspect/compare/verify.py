@@ -39,6 +39,7 @@ def verify(
 def _verify(run: Run, reference: Reference, budget: int) -> Verification:
     notes = [reference.known_fault(run), *_notes(run)]
     inputs = reference.read(run)
+    notes += inputs.notes
     pixels = [_pixels(run, reference, inputs)] if inputs.visuals else []
     stages = [_token_ids(run, inputs), *pixels]
     if len(inputs.prompt_ids) != len(run.prompt) or any(stage.error == math.inf for stage in pixels):

@@ -31,10 +31,10 @@ class Painted(Source):
         super().__init__(clean.kind, None, clean.presized)
         self.clean, self._boxes = clean, boxes
 
-    def load(self) -> Any:
-        if self.kind == "video":
-            return self.clean.load()
-        original: Image.Image = self.clean.load()
+    def picture(self, colour_profile: str) -> Image.Image:
+        return self.paint(self.clean.picture(colour_profile))
+
+    def paint(self, original: Image.Image) -> Image.Image:
         picture, mean = original.copy(), tuple(map(round, ImageStat.Stat(original).mean))
         for target, fill in self._boxes:
             select("frames", target.frames, 1)

@@ -1,4 +1,4 @@
-"""Bring any Pillow image to 8-bit sRGB over white."""
+"""Bring any Pillow image to 8-bit RGB over white."""
 
 import functools
 import io
@@ -16,25 +16,42 @@ _TIFF_BITS_PER_SAMPLE, _TIFF_PHOTOMETRIC, _TIFF_WHITE_IS_ZERO = 258, 262, 0
 _SRGB_TOLERANCE = 2
 
 
-def to_srgb(image: Image.Image, name: str) -> Image.Image:
-    """Returns `image` itself if there is nothing to do."""
-    profile = image.info.get("icc_profile")
-    if image.mode in ("I", "F") or image.mode.startswith("I;16"):
+def is_deep(image: Image.Image) -> bool:
+    return image.mode in ("I", "F") or image.mode.startswith("I;16")
+
+
+def to_plain_mode(image: Image.Image, name: str) -> Image.Image:
+    """In the 8-bit mode that its profile describes: L, RGB or CMYK, or LA or RGBA. It may be `image`."""
+    if is_deep(image):
         image = _to_eight_bits(image, name)
     grey = image.mode in ("1", "L", "LA", "La")
-    alpha = None
     if image.has_transparency_data:
-        image = image.convert("LA" if image.mode == "La" else "RGBA")
-        alpha = image.getchannel("A")
-    mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
-    image = _in_mode(image, mode)
-    transform = _profile_transform(profile, mode, name) if profile else None
+        return _in_mode(image, "LA" if grey else "RGBA")
+    return _in_mode(image, "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB")
+
+
+def to_rgb(image: Image.Image, profile: bytes | None, name: str) -> Image.Image:
+    """A picture in a plain mode over white, converted to sRGB if a profile is given. It may be `image`."""
+    alpha = image.getchannel("A") if image.mode.endswith("A") else None
+    image = _in_mode(image, image.mode.removesuffix("A"))
+    transform = _profile_transform(profile, image.mode, name) if profile else None
     image = transform.apply(image) if transform else _in_mode(image, "RGB")
-    if alpha is None:
-        return image
-    canvas = Image.new("RGB", image.size, WHITE)
-    canvas.paste(image, mask=alpha)
-    return canvas
+    if alpha is not None:
+        canvas = Image.new("RGB", image.size, WHITE)
+        canvas.paste(image, mask=alpha)
+        return canvas
+    image.info.clear()  # a transform attaches the profile of its result
+    return image
+
+
+def changes_colours(profile: bytes | None, mode: str) -> bool:
+    """Whether converting by this profile changes a picture of this plain mode."""
+    from PIL import ImageCms
+
+    try:
+        return bool(profile and _cached_transform(profile, mode.removesuffix("A")))
+    except (ImageCms.PyCMSError, OSError, TypeError):
+        return False
 
 
 def _in_mode(image: Image.Image, mode: str) -> Image.Image:

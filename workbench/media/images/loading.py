@@ -1,19 +1,25 @@
 """Load one picture."""
 
 import contextlib
+import importlib
 import struct
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from PIL import ExifTags, Image
 
 from workbench.cautions import caution
 from workbench.errors import InputError
-from workbench.media.images import arrays
-from workbench.media.images.colour import to_srgb
+from workbench.media.images import arrays, avif, colour
 from workbench.media.sources import formats, limits
 from workbench.media.sources.files import MediaFile, resolve
+from workbench.params import MediaOptions
 
+Adjustment = Literal["orientation", "transparency", "depth", "crop"]
+
+# Pillow has a module PIL.{name}ImagePlugin with a class {name}ImageFile for each format.
+_PLUGIN_NAMES = {"WEBP": "WebP", "JPEG2000": "Jpeg2K"}
 _EXIF_TRANSPOSES = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,23 +42,48 @@ _DECODE_ERRORS = (
 )
 
 
-def load_image(source: Any) -> Image.Image:
+@dataclass(frozen=True, eq=False)
+class DecodedPicture:
+    """An upright 8-bit picture, before the choice of what to do with its colour profile."""
+
+    name: str
+    pixels: Image.Image  # L, LA, RGB, RGBA or CMYK, with no metadata that could be applied a second time
+    profile: bytes | None = field(repr=False)
+    adjustments: frozenset[Adjustment]  # what other loaders may not do to it
+
+    @property
+    def profile_matters(self) -> bool:
+        return colour.changes_colours(self.profile, self.pixels.mode)
+
+    def rgb(self, colour_profile: str | None = None) -> Image.Image:
+        """It may be `pixels` itself."""
+        return colour.to_rgb(self.pixels, self.profile if colour_profile == "convert" else None, self.name)
+
+
+def load_image(source: Any, colour_profile: str | None = "ignore") -> Image.Image:
     """An upright 8-bit RGB picture, fully decoded and not resized, that shares nothing with `source`.
 
     `source` is a path, an http(s), file or data URL, bytes, a binary file, a PIL image, or a numpy
     or torch array. The format is decided by content. An animation gives its first frame.
+    A colour profile is ignored, as in transformers. `colour_profile="convert"` converts by it to sRGB.
     """
+    return decode_picture(source).rgb(MediaOptions(colour_profile=colour_profile).colour_profile)
+
+
+def decode_picture(source: Any) -> DecodedPicture:
     source = resolve(source)
+    if isinstance(source, DecodedPicture):
+        return source
     if isinstance(source, MediaFile):
         with open_picture(source) as image:
-            return to_upright_srgb(image, source.name, copy=False)
+            return decode_frame(image, source.name, stated_crop(source, image))
     if isinstance(source, Image.Image):
         name = str(getattr(source, "filename", "") or f"<PIL image of {source.width}x{source.height}>")
         with _decoding(name):
-            return to_upright_srgb(source, name)
+            return decode_frame(source, name)
     if arrays.is_array(source):
         name = arrays.array_name(source)
-        return to_upright_srgb(_from_array(source, name), name)
+        return decode_frame(_from_array(source, name), name)
     raise InputError(
         f"Cannot read a {type(source).__name__} as a picture. "
         "Give a path, a URL, bytes, a binary file, a PIL image or an array."
@@ -70,8 +101,16 @@ def open_picture(file: MediaFile) -> Iterator[Image.Image]:
         yield _decoder_for(file_format, file.name)(stream, "")
 
 
-def to_upright_srgb(image: Image.Image, name: str, *, copy: bool = True) -> Image.Image:
-    """The current frame, upright and in sRGB, with no metadata that could be applied a second time."""
+def stated_crop(file: MediaFile, image: Image.Image) -> avif.Crop | None:
+    """The crop that is left to apply to the opened file. HEIC's decoder applies its own."""
+    if image.format != "AVIF":
+        return None
+    with file.open() as stream:
+        return avif.find_crop(stream.read(), image.size, file.name)
+
+
+def decode_frame(image: Image.Image, name: str, crop: avif.Crop | None = None) -> DecodedPicture:
+    """A copy of the current frame."""
     limits.check_pixels(name, image.size)
     if _is_preview(image):
         raise InputError(
@@ -79,14 +118,21 @@ def to_upright_srgb(image: Image.Image, name: str, *, copy: bool = True) -> Imag
         )
     image.load()
     turn = _EXIF_TRANSPOSES.get(_orientation(image, name))
-    result = to_srgb(image, name)
+    pixels = colour.to_plain_mode(image, name)
+    if crop is not None:
+        pixels = pixels.crop(crop)
     if turn is not None:
-        result = result.transpose(turn)
-    if result is image:
-        # _new wraps the same pixels in a plain Image, leaving the file and its tags behind.
-        result = image.copy() if copy else image._new(image.im)
-    result.info = {}
-    return result
+        pixels = pixels.transpose(turn)
+    if pixels is image:
+        pixels = image.copy()
+    pixels.info = {}
+    met: dict[Adjustment, bool] = {
+        "orientation": turn is not None,
+        "transparency": pixels.mode.endswith("A") and pixels.getchannel("A").getextrema() != (255, 255),
+        "depth": colour.is_deep(image),
+        "crop": crop is not None,
+    }
+    return DecodedPicture(name, pixels, image.info.get("icc_profile"), frozenset(filter(met.get, met)))
 
 
 def _is_preview(image: Image.Image) -> bool:
@@ -110,10 +156,8 @@ def _decoder_for(file_format: str, name: str) -> Any:
         except ImportError:
             raise InputError(f"{name} is a HEIC picture. Run `pip install pillow-heif` to read it.") from None
         return HeifImageFile
-    Image.preinit()
-    if file_format not in Image.OPEN:
-        Image.init()
-    return Image.OPEN[file_format][0]
+    plugin = _PLUGIN_NAMES.get(file_format, file_format.title())
+    return getattr(importlib.import_module(f"PIL.{plugin}ImagePlugin"), f"{plugin}ImageFile")
 
 
 @contextlib.contextmanager

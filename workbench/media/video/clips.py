@@ -13,7 +13,7 @@ from PIL import Image, ImageSequence
 from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media.images import arrays
-from workbench.media.images.loading import load_image, open_picture, to_upright_srgb
+from workbench.media.images.loading import decode_frame, load_image, open_picture, stated_crop
 from workbench.media.resize import resize_picture, thread_count
 from workbench.media.sources import limits
 from workbench.media.sources.files import MediaFile
@@ -68,7 +68,9 @@ def read_frames(
     return result
 
 
-def picture_clip(source: Any, fps: float | None, *, presized: bool = False) -> Clip:
+def picture_clip(
+    source: Any, fps: float | None, *, presized: bool = False, colour_profile: str | None = None
+) -> Clip:
     """A 4-D array or a list of pictures, at a stated rate."""
     if not (arrays.is_array(source) or isinstance(source, list | tuple)):
         raise InputError(
@@ -81,7 +83,9 @@ def picture_clip(source: Any, fps: float | None, *, presized: bool = False) -> C
         raise InputError("The video has no frames. Give at least one.")
     rate = fps or DEFAULT_FPS
     timeline = Timeline(np.arange(len(source)) / rate, rate)
-    return array_clip(source, timeline, presized) if arrays.is_array(source) else _list_clip(source, timeline)
+    if arrays.is_array(source):
+        return array_clip(source, timeline, presized)
+    return _list_clip(source, timeline, colour_profile)
 
 
 def array_clip(source: Any, timeline: Timeline, presized: bool = False) -> Clip:
@@ -104,9 +108,7 @@ def to_rgb(frame: np.ndarray) -> np.ndarray:
     """A uint8 frame of 1, 3 or 4 channels as RGB over white."""
     if frame.shape[-1] == 3:
         return frame
-    return np.asarray(
-        to_upright_srgb(Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame), "A frame")
-    )
+    return np.asarray(load_image(Image.fromarray(frame[..., 0] if frame.shape[-1] == 1 else frame)))
 
 
 def is_distorted(stretch: float) -> bool:
@@ -114,12 +116,12 @@ def is_distorted(stretch: float) -> bool:
     return max(stretch, 1 / stretch) > _STRETCH_TOLERANCE
 
 
-def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
+def _list_clip(pictures: Sequence[Any], timeline: Timeline, colour_profile: str | None) -> Clip:
     name = f"<list of {len(pictures)} frames>"
 
     def load(index: int) -> Image.Image:
         try:
-            return load_image(pictures[index])
+            return load_image(pictures[index], colour_profile)
         except InputError as error:
             raise InputError(f"Frame {index} of the video: {error}") from error
 
@@ -141,7 +143,7 @@ def _list_clip(pictures: Sequence[Any], timeline: Timeline) -> Clip:
     return Clip(name, first.size, timeline, frames)
 
 
-def animation_clip(file: MediaFile) -> Clip:
+def animation_clip(file: MediaFile, colour_profile: str | None) -> Clip:
     """An animated GIF, PNG, WebP or AVIF."""
     seconds: list[float] = []
     with open_picture(file) as image:
@@ -149,7 +151,8 @@ def animation_clip(file: MediaFile) -> Clip:
             image.format in ("PNG", "WEBP", "AVIF") and getattr(image, "is_animated", False)
         ):
             raise InputError(f"{file.name} is a still picture, not a video. Pass it as a picture.")
-        size = to_upright_srgb(image, file.name).size
+        crop = stated_crop(file, image)
+        size = decode_frame(image, file.name, crop).pixels.size
         canvas = image.size
         for frame in ImageSequence.Iterator(image):
             if frame.size != canvas:
@@ -163,6 +166,6 @@ def animation_clip(file: MediaFile) -> Clip:
         with open_picture(file) as image:
             for index in indices:
                 image.seek(index)
-                yield np.asarray(to_upright_srgb(image, file.name))
+                yield np.asarray(decode_frame(image, file.name, crop).rgb(colour_profile))
 
     return Clip(file.name, size, Timeline.measured(np.cumsum([0, *seconds[:-1]]), seconds[-1]), frames)

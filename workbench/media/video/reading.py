@@ -41,14 +41,19 @@ def media_kind(source: Any) -> Kind:
 
 
 def load_video(
-    source: Any, fps: float | None = None, nframes: int | None = None, backend: str = "pyav"
+    source: Any,
+    fps: float | None = None,
+    nframes: int | None = None,
+    backend: str = "pyav",
+    colour_profile: str = "ignore",
 ) -> Video:
     """Upright frames spread evenly over a video, not resized: `fps` a second (2 by default), or `nframes`.
 
     A file is given as for `load_image`. A Video, a list of pictures or a 4-D array keeps all its
     frames unless `nframes` is set; `fps` resamples a Video, and states the rate of a list or array.
+    `colour_profile` applies to listed pictures and to animations, as in `load_image`.
     """
-    options = MediaOptions(fps=fps, nframes=nframes, backend=backend)
+    options = MediaOptions(fps=fps, nframes=nframes, backend=backend, colour_profile=colour_profile)
     source = resolve_video(source)
 
     def load(clip: Clip) -> Video:
@@ -78,11 +83,13 @@ def with_clip(source: Any, options: MediaOptions, work: Callable[[Clip], T], *, 
         clip = array_clip(source.frames, Timeline(np.array(source.timestamps), source.fps))
         return work(dataclasses.replace(clip, name=repr(source)))
     if not isinstance(source, MediaFile):
-        return work(picture_clip(source, options.fps, presized=presized))
+        return work(
+            picture_clip(source, options.fps, presized=presized, colour_profile=options.colour_profile)
+        )
     if formats.picture_format(source.head()):
         if options.backend == "decord":
             raise InputError(f"{source.name} is in a picture format, which decord cannot read. Omit backend.")
-        return work(animation_clip(source))
+        return work(animation_clip(source, options.colour_profile))
     packets = scan(source)
     if options.backend == "decord":
         return work(decord_clip(source, packets))

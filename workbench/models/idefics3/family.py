@@ -35,9 +35,18 @@ class Idefics3(Family):
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": _PAD, "video": _PAD}
     raw_placeholders = placeholders
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
-        "image": frozenset({"min_pixels", "max_pixels", "do_image_splitting", "detail"}),
+        "image": frozenset({"min_pixels", "max_pixels", "do_image_splitting", "detail", "colour_profile"}),
         "video": frozenset(
-            {"fps", "nframes", "min_frames", "max_frames", "video_start", "video_end", "backend"}
+            {
+                "fps",
+                "nframes",
+                "min_frames",
+                "max_frames",
+                "video_start",
+                "video_end",
+                "backend",
+                "colour_profile",
+            }
         ),
     }
     tensor_renames: ClassVar[Mapping[str, str]] = {

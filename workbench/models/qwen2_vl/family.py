@@ -27,7 +27,9 @@ class Qwen2VL(Family):
         f"<|{name}_{edge}|>" for name in ("object_ref", "box", "quad") for edge in ("start", "end")
     )
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
-        "image": frozenset({"min_pixels", "max_pixels", "resized_height", "resized_width", "detail"}),
+        "image": frozenset(
+            {"min_pixels", "max_pixels", "resized_height", "resized_width", "detail", "colour_profile"}
+        ),
         "video": frozenset(field.name for field in fields(media.MediaOptions)) - {"do_image_splitting"},
     }
     coordinates: ClassVar[Coordinates | None] = Coordinates(steps=1000)

@@ -41,7 +41,10 @@ class QwenVL(Family):
     loads_int4 = False
     coordinates = Coordinates(steps=1000)
     grounding_prompt = "框出图中{}的位置"  # "Box where ... is in the picture", as in the makers' README
-    media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {"image": frozenset(), "video": frozenset()}
+    media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
+        "image": frozenset({"colour_profile"}),
+        "video": frozenset(),
+    }
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

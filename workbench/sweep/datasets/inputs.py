@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from workbench import media
-from workbench.errors import InputError
 from workbench.media import MediaOptions
+from workbench.media.digest import content_digest
 from workbench.media.images import arrays
+from workbench.media.images.loading import decode_picture
 from workbench.media.sources.files import MediaFile
 from workbench.prompt import Kind
 from workbench.runtime.parsing import media_item
@@ -34,8 +32,8 @@ class Input:
     def of(cls, given: Any, unnamed: str, scratch: Scratch) -> Input:
         item = media_item(given)
         source = item.source
-        content = media.resolve(source._content)
-        sha256 = _digest(content)
+        content = media.resolve(source.content)
+        sha256 = content_digest(content)
         name = getattr(content, "filename", None) or unnamed
         if isinstance(content, MediaFile):
             name = unnamed if content.name.startswith("<") else content.name
@@ -55,41 +53,20 @@ class Input:
 
     def open(self) -> MediaItem:
         """A new source, which decodes on first use and is freed with the last request that holds it."""
-        return MediaItem(_UnchangedSource(self), self.options)
+        return MediaItem(_SweepSource(self), self.options)
 
     def portable(self) -> Input:
         """The same with its bytes inside, for a machine that cannot see this one's files."""
         return replace(self, content=_inlined(self.content), scratch=None)
 
 
-class _UnchangedSource(Source):
+class _SweepSource(Source):
     def __init__(self, known: Input) -> None:
-        super().__init__(known.kind, known.content, known.presized)
-        self._known, self._checked = known, False
+        super().__init__(known.kind, known.content, known.presized, known.sha256)
+        self._known = known  # it keeps a download's folder alive
 
-    def load(self) -> Any:
-        if not self._checked:
-            if _digest(self._known.content) != self._known.sha256:
-                raise InputError(f"{self._known.name} has changed since the sweep began: run it again.")
-            self._checked = True
-        return super().load()
-
-
-def _digest(content: Any) -> str:
-    """Of a file's bytes, or of the pixels of something already decoded."""
-    if isinstance(content, MediaFile):
-        stream: Any = content.open()
-        with stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    if isinstance(content, list):
-        return hashlib.sha256(" ".join(map(_digest, content)).encode()).hexdigest()
-    timing: tuple[Any, ...] = ()
-    if isinstance(content, media.Video):
-        content, timing = content.frames, (content.timestamps, content.fps, content.source_size)
-    pixels = arrays.to_numpy(content) if arrays.is_array(content) else np.asarray(media.load_image(content))
-    sha = hashlib.sha256(repr((pixels.shape, pixels.dtype.name, *timing)).encode())
-    sha.update(np.ascontiguousarray(pixels).data)
-    return sha.hexdigest()
+    def _change_message(self) -> str:
+        return f"{self._known.name} has changed since the sweep began: run it again."
 
 
 def _inlined(content: Any) -> Any:
@@ -101,4 +78,4 @@ def _inlined(content: Any) -> Any:
     if isinstance(content, MediaFile | media.Video):
         return content
     # Pickling a PIL image can drop what tells its orientation, and a tensor may be on a card.
-    return arrays.to_numpy(content) if arrays.is_array(content) else media.load_image(content)
+    return arrays.to_numpy(content) if arrays.is_array(content) else decode_picture(content)

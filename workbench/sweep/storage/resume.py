@@ -2,10 +2,18 @@
 
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Any
+
+from PIL import Image
 
 from workbench.errors import InputError
+from workbench.media.digest import content_digest
+from workbench.media.images.loading import decode_picture, open_picture, stated_crop
+from workbench.media.sources import formats
+from workbench.media.sources.files import MediaFile
 from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, RunFolder
 
@@ -26,7 +34,7 @@ def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[li
         return tasks, {}
     if other := _other_model(saved, header):
         raise InputError(f"{folder.path} holds a run {other}. {_REMEDY}")
-    tasks = _keep_answers_of_missing_files(tasks, answered)
+    tasks = _keep_answers_of_converted_pictures(_keep_answers_of_missing_files(tasks, answered), answered)
     planned = {task.id: task for task in tasks}
     for record in answered:
         if record["id"] not in planned:
@@ -39,6 +47,7 @@ def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[li
         or not planned[record["id"]].has_inputs
     }
     _warn_of_changes(folder, saved["sessions"][-1], header["sessions"][-1])
+    _warn_of_other_pixels(folder, answered, planned)
     has_work = any(task.id not in answers and "error" not in task.record for task in tasks)
     header["seed"] = saved["seed"]
     header["sessions"] = saved["sessions"] + (header["sessions"] if has_work else [])
@@ -73,16 +82,10 @@ def _warn_of_changes(folder: RunFolder, last: Record, this: Record) -> None:
 
 def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]) -> list[Task]:
     """A row whose file has gone since it was answered keeps its answer: one dead link must not end a run."""
-
-    def place(record: Record) -> str:
-        names = [item["name"] for item in record["media"]]
-        return json.dumps([record["row"], names, record["prompt"], record["asked"]], sort_keys=True)
-
-    planned = {task.id for task in tasks}
-    orphans = {place(record): record for record in answered if record["id"] not in planned}
+    orphans = _orphans(tasks, answered)
     kept, causes = [], []
     for task in tasks:
-        if not task.has_inputs and (saved := orphans.get(place(task.record))):
+        if not task.has_inputs and (saved := orphans.get(_place(task.record))):
             record = task.record | {"id": saved["id"], "media": saved["media"]}
             causes.append(record.pop("error"))
             task = replace(task, id=saved["id"], record=record)
@@ -91,6 +94,69 @@ def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]
         message = f"Saved answers are kept for media that can no longer be read. The first: {causes[0]}"
         warnings.warn(message, stacklevel=_CALLER)
     return kept
+
+
+def _place(record: Record) -> str:
+    names = [item["name"] for item in record["media"]]
+    return json.dumps([record["row"], names, record["prompt"], record["asked"]], sort_keys=True)
+
+
+def _orphans(tasks: Sequence[Task], answered: Sequence[Record]) -> dict[str, Record]:
+    """The saved cells that no task has the id of, by their place in the sweep."""
+    planned = {task.id for task in tasks}
+    return {_place(record): record for record in answered if record["id"] not in planned}
+
+
+def _always_converted(record: Record) -> bool:
+    """Whether it was answered by a release that converted by every colour profile and cropped no AVIF."""
+    return any("colour_profile" not in item for item in record["answer"]["settings"]["media"])
+
+
+def _keep_answers_of_converted_pictures(tasks: list[Task], answered: Sequence[Record]) -> list[Task]:
+    """Such a release knew a PIL image by its converted pixels, and so gave its cells other ids."""
+
+    def converted(content: Any) -> Any:
+        if isinstance(content, list):
+            return [converted(frame) for frame in content]
+        return decode_picture(content).rgb("convert") if isinstance(content, Image.Image) else content
+
+    orphans = _orphans(tasks, [record for record in answered if _always_converted(record)])
+
+    def matched(task: Task) -> Task:
+        if task.has_inputs and (saved := orphans.get(_place(task.record))):
+            digests = [content_digest(converted(item.content)) for item in task.inputs]
+            if digests == [item["sha256"] for item in saved["media"]] != [i.sha256 for i in task.inputs]:
+                same = {"id": saved["id"], "media": saved["media"]}
+                return replace(task, id=saved["id"], record=task.record | same)
+        return task
+
+    return [matched(task) for task in tasks]
+
+
+def _warn_of_other_pixels(folder: RunFolder, answered: Sequence[Record], planned: Mapping[str, Task]) -> None:
+    inputs = (
+        item for record in answered if _always_converted(record) for item in planned[record["id"]].inputs
+    )
+    if names := [item.name for item in dict.fromkeys(inputs) if _is_read_differently(item.content)]:
+        listed = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
+        warnings.warn(
+            f"The pixels of {listed} have changed since {folder.path} was saved, by a release that converted "
+            "by every colour profile and cropped no AVIF. Its answers are kept, but new cells and inspection "
+            "get other pixels. To answer every cell alike, give another out= folder.",
+            stacklevel=_CALLER,
+        )
+
+
+def _is_read_differently(content: Any) -> bool:
+    if isinstance(content, list):
+        return any(map(_is_read_differently, content))
+    if isinstance(content, MediaFile) and formats.picture_format(content.head()):
+        with suppress(InputError), open_picture(content) as image:  # a video's unused frame may be damaged
+            if stated_crop(content, image):
+                return True
+            # Most files have no profile, and need not be decoded.
+            return bool(image.info.get("icc_profile")) and decode_picture(image).profile_matters
+    return isinstance(content, Image.Image) and decode_picture(content).profile_matters
 
 
 def _difference(record: Record, tasks: Sequence[Task]) -> str:

@@ -31,6 +31,10 @@ def user(*parts):
         ),
         ({"type": "video_url", "video_url": {"url": "a"}, "fps": 1}, ("video", "a", {"fps": 1})),
         ({"type": "video", "video": ["a"], "sample_fps": 4}, ("video", ["a"], {"fps": 4})),
+        ({"type": "video", "video": ["a"], "sample_fps": "1"}, ("video", ["a"], {"fps": 1})),
+        ({"video": "a", "sample_fps": 2, "max_frames": 8}, ("video", "a", {"max_frames": 8})),
+        ({"type": "image_url", "image_url": {"url": "a", "detail": "original"}}, ("image", "a", {})),
+        ({"type": "input_image", "image_url": "a", "detail": "auto", "uuid": "b"}, ("image", "a", {})),
     ],
 )
 def test_parts(part, expected):
@@ -53,6 +57,10 @@ def test_text_is_not_media():
         ({"type": "image_url", "image_url": {"url": "a", "detail": "lo"}}, "Did you mean 'low'"),
         ({"type": "text", "text": "a", "image": "b"}, "'image'"),
         (3, "must be a dict"),
+        ({"type": "image_url", "image_url": {}, "uuid": "a"}, "uuid cannot stand for the image"),
+        ({"type": "image_embeds", "image_embeds": "a"}, "'image_embeds' is not supported: send the picture"),
+        ({"audio_url": "a"}, "'audio_url' is not supported: send a transcript"),
+        ({"video": ["a"], "raw_fps": "fast"}, "raw_fps='fast'"),
     ],
 )
 def test_bad_parts(part, message):
@@ -102,3 +110,18 @@ def test_pictures_need_no_heavy_import(awkward):
         "assert load_image(sys.argv[2]).size == (192, 128)"
     )
     subprocess.run([sys.executable, "-c", code, awkward / "plain.jpg", awkward / "rotated.heic"], check=True)
+
+
+def test_a_list_s_rate_on_a_file_is_reported():
+    with pytest.warns(UserWarning, match="only on a list of frames"):
+        assert parse_part({"video": "a.mp4", "sample_fps": 4}) == ("video", "a.mp4", MediaOptions())
+
+
+@pytest.mark.parametrize("count", [3, 4])
+def test_raw_fps_gives_the_metadata_of_qwen_vl_utils(count):
+    reference = pytest.importorskip("qwen_vl_utils")
+    messages = [user({"video": [Image.new("RGB", (56, 56))] * count, "raw_fps": 30, "sample_fps": 4})]
+    _, [(_, theirs)] = reference.process_vision_info(messages, return_video_metadata=True)
+    _, [(tensor, ours)] = process_vision_info(messages, return_video_metadata=True)
+    assert {name: ours[name] for name in theirs} == theirs
+    assert origin(tensor)[0].timestamps == (0, 1 / 30, 2 / 30, 3 / 30)

@@ -1,11 +1,15 @@
 """Settings and inputs at the edges are served, or refused with an InputError."""
 
+from functools import reduce
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
-from workbench import InputError
+from workbench import InputError, media
+from workbench.runtime.prompting import ContextLengthError
 
 HELLO = [user("Hello")]
 
@@ -67,3 +71,49 @@ def test_a_replay_that_could_never_be_scheduled_is_refused(qwen):
     run = qwen.chat(HELLO, GREEDY)[0]._run
     with pytest.raises(InputError, match="32,768 tokens, but max_model_len leaves"):
         run.replay(answer=[5] * 32768)
+
+
+@pytest.mark.parametrize("route", ["ask", "generate"])
+def test_a_huge_text_is_refused_after_reading_little_of_it(qwen, monkeypatch, route):
+    tokenizer = qwen._runtime.tokenizer
+    # The call that releases the GIL is the only one allowed.
+    backend = mock.Mock(["encode_batch_fast"], wraps=tokenizer._backend)
+    monkeypatch.setattr(tokenizer, "_backend", backend)
+    text = "a b " * 1_000_000
+    with pytest.raises(ContextLengthError, match="maximum context length"):
+        qwen.ask(None, text) if route == "ask" else qwen.generate(text)
+    assert 0 < sum(len(call.args[0][0]) for call in backend.encode_batch_fast.call_args_list) < 200_000
+
+
+@pytest.mark.parametrize("unit", ["a b ", " picture", "<|vision_start|>", "é😀", " "])
+def test_the_quick_count_never_exceeds_the_true_one(qwen, unit):
+    tokenizer, text = qwen._runtime.tokenizer, "x" + unit * (70_000 // len(unit))
+    exact = len(tokenizer.encode(text))
+    assert exact - 100 <= tokenizer.count_at_least(text, 10**9) <= exact
+
+
+def test_a_huge_min_pixels_is_refused_before_the_resize(qwen, monkeypatch):
+    monkeypatch.setattr(media, "fit_image", mock.Mock(side_effect=AssertionError))
+    with pytest.raises(ContextLengthError, match=r"min_pixels=200000000.*255,102 tokens.*Lower min_pixels"):
+        qwen.ask(texture(56, 56), "Hi", min_pixels=2e8)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m, deep: m.ask(deep, "a"),
+        lambda m, deep: m.ask({"video": deep}, "a"),
+        lambda m, deep: m.chat([{"role": deep, "content": "a"}]),
+        lambda m, deep: m.generate({"prompt_token_ids": deep}),
+        lambda m, deep: m.generate({"prompt": "a", "multi_modal_data": {"video": deep}}),
+        lambda m, deep: media.process_vision_info(deep),
+        lambda m, deep: media.load_image(deep),
+        lambda m, deep: media.load_video(deep),
+    ],
+)
+def test_deep_nesting_is_refused(qwen, call):
+    endless = []
+    endless.extend([endless, endless])
+    for deep in reduce(lambda inner, _: [inner], range(2000), []), endless:
+        with pytest.raises(InputError, match="nested 100 deep"):
+            call(qwen, deep)

@@ -3,13 +3,15 @@
 import dataclasses
 import hashlib
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from workbench.checks import check_int, check_names
+from workbench.cautions import caution
+from workbench.checks import check_int, check_names, check_number
 from workbench.errors import InputError, unknown_name
 from workbench.media.budget import Budget
 from workbench.media.fit import Fitted, fit_image, fit_video
@@ -17,6 +19,7 @@ from workbench.media.images.loading import load_image
 from workbench.media.sizing import default_budget
 from workbench.media.sources import limits
 from workbench.media.video.frames import Video
+from workbench.media.video.sampling import DEFAULT_FPS
 from workbench.params import MediaOptions
 from workbench.prompt import Kind
 
@@ -24,6 +27,7 @@ _KINDS: dict[str, Kind] = {
     "image": "image",
     "image_url": "image",
     "image_pil": "image",
+    "input_image": "image",
     "video": "video",
     "video_url": "video",
 }
@@ -34,9 +38,27 @@ _PICTURE_SETTINGS = (
     "resized_width",
     "do_image_splitting",
     "detail",
+    "colour_profile",
 )
-_VIDEO_SETTINGS = (*(field.name for field in dataclasses.fields(MediaOptions)), "sample_fps")
-_DETAILS = ("low", "high", "auto")
+_VIDEO_SETTINGS = (*(field.name for field in dataclasses.fields(MediaOptions)), "sample_fps", "raw_fps")
+_DETAILS = ("low", "high", "auto", "original")
+# Each type of text part, with the key that holds its text.
+TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# Hints for caches, and what a server reported about an earlier answer. No model reads them.
+_UNREAD_KEYS = ("uuid", "cache_control", "prompt_cache_breakpoint", "annotations", "logprobs")
+_REFUSED_TYPES = {
+    **dict.fromkeys(("audio", "audio_url", "input_audio", "audio_embeds"), "send a transcript as text"),
+    **dict.fromkeys(("file", "input_file"), "send its pages as image_url parts, or its text"),
+    **dict.fromkeys(("image_embeds", "video_embeds"), "send the picture or video itself"),
+}
+
+
+class FrameList(list[Any]):
+    """The frames of a part with `raw_fps`. As in qwen-vl-utils, frame i has the time i / raw_fps."""
+
+    def __init__(self, frames: Iterable[Any], raw_fps: float) -> None:
+        super().__init__(frames)
+        self.raw_fps = raw_fps
 
 
 def parse_part(part: Mapping[str, Any]) -> tuple[Kind, Any, MediaOptions] | None:
@@ -46,13 +68,17 @@ def parse_part(part: Mapping[str, Any]) -> tuple[Kind, Any, MediaOptions] | None
     """
     if not isinstance(part, Mapping):
         raise InputError(f"A message part must be a dict with a 'type', not a {type(part).__name__}.")
+    limits.check_nesting("A message part", part)
     # Arrow datasets give every part every key, with None in the unused ones.
-    given = {key: value for key, value in part.items() if value is not None}
-    part_type = given.pop("type", None) or next((key for key in _KINDS if key in given), "text")
-    if not isinstance(part_type, str) or part_type not in (*_KINDS, "text"):
-        raise unknown_name("message part type", part_type, (*_KINDS, "text"))
-    if part_type == "text":
-        check_names("key in a text part", given, ("type", "text"))
+    given = {key: value for key, value in part.items() if value is not None and key not in _UNREAD_KEYS}
+    implied = next((key for key in (*_KINDS, *_REFUSED_TYPES) if key in given), "text")
+    part_type = given.pop("type", None) or implied
+    if not isinstance(part_type, str) or part_type not in (*_KINDS, *TEXT_KEYS, *_REFUSED_TYPES):
+        raise unknown_name("message part type", part_type, (*_KINDS, *TEXT_KEYS))
+    if part_type in _REFUSED_TYPES:
+        raise InputError(f"A part of type {part_type!r} is not supported: {_REFUSED_TYPES[part_type]}.")
+    if part_type in TEXT_KEYS:
+        check_names("key in a text part", given, ("type", TEXT_KEYS[part_type]))
         return None
 
     kind = _KINDS[part_type]
@@ -63,6 +89,11 @@ def parse_part(part: Mapping[str, Any]) -> tuple[Kind, Any, MediaOptions] | None
     if len(sources) > 1:
         raise InputError(f"One part has both {' and '.join(sources)}. Give each its own part.")
     source = next(iter(sources.values()), None)
+    if (
+        part.get("uuid") is not None
+        and (source.get("url") if isinstance(source, Mapping) else source) is None
+    ):
+        raise InputError(f"A uuid cannot stand for the {kind}, which is not kept: send the {kind} too.")
     if isinstance(source, Mapping):
         check_names(f"key in {part_type}", source, ("url", "detail"))
         if source.get("url") is None:
@@ -73,11 +104,22 @@ def parse_part(part: Mapping[str, Any]) -> tuple[Kind, Any, MediaOptions] | None
     detail = given.pop("detail", None)
     if detail is not None and detail not in _DETAILS:
         raise unknown_name("detail", detail, _DETAILS)
-    if "sample_fps" in given:
-        if "fps" in given or not isinstance(source, list | tuple):
+    sample_fps, raw_fps = (_rate(name, given.pop(name, None)) for name in ("sample_fps", "raw_fps"))
+    if isinstance(source, list | tuple):
+        if sample_fps is not None and given.setdefault("fps", sample_fps) != sample_fps:
             raise InputError("sample_fps states the rate of a list of frames, as fps does. Give only fps.")
-        given["fps"] = given.pop("sample_fps")
+        source = source if raw_fps is None else FrameList(source, raw_fps)
+    elif raw_fps is not None or sample_fps not in (None, given.get("fps", DEFAULT_FPS)):
+        # The makers' examples send these with files too, and qwen-vl-utils does not read them there.
+        caution("sample_fps and raw_fps have an effect only on a list of frames. For other videos, give fps.")
     return kind, source, MediaOptions(**given, detail="low" if detail == "low" else None)
+
+
+def _rate(name: str, value: Any) -> float | None:
+    if isinstance(value, str):  # Qwen3-VL's README writes 'sample_fps': '1'
+        with suppress(ValueError):
+            value = float(value)
+    return None if value is None else check_number(name, value, 1e-6)
 
 
 def process_vision_info(
@@ -92,6 +134,7 @@ def process_vision_info(
     [frames, 3, height, width] tensors in 0..255. A list that would be empty is None.
     """
     budget = default_budget(2 * check_int("image_patch_size", image_patch_size, 1))
+    limits.check_nesting("The conversation", conversations)
     images, videos, rates = [], [], []
     for kind, source, options in _media_parts(conversations):
         if source is None:
@@ -100,6 +143,7 @@ def process_vision_info(
             images.append(_picture(source, options, budget))
         else:
             fitted = fit_video(source, options, budget, max_tokens=None)
+            fitted = _at_raw_rate(fitted, source.raw_fps) if isinstance(source, FrameList) else fitted
             tensor = _tensor(fitted)
             videos.append((tensor, fitted.metadata) if return_video_metadata else tensor)
             rates.append(fitted.fps)
@@ -163,6 +207,15 @@ def _picture(source: Any, options: MediaOptions, budget: Budget) -> Image.Image:
     resized = Image.fromarray(fit_image(original, options, budget).pixels[0])
     _remember(resized, original, options, _digest(resized))
     return resized
+
+
+def _at_raw_rate(fitted: Fitted, raw_fps: float) -> Fitted:
+    metadata = fitted.metadata
+    total = metadata["total_num_frames"] / metadata["fps"] * raw_fps
+    times = tuple(index / raw_fps for index in metadata["frames_indices"])
+    return dataclasses.replace(
+        fitted, timestamps=times, metadata=metadata | {"fps": raw_fps, "total_num_frames": total}
+    )
 
 
 def _tensor(fitted: Fitted) -> Any:

@@ -18,6 +18,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
+_PIECE_CHARACTERS = 1 << 15
+_TOKENS_PER_CUT = 32  # what a cut through a word or a special token may add
 
 
 def spell_bytes(data: bytes) -> str:
@@ -66,7 +68,8 @@ class Tokenizer:
             raise InputError(
                 f"The text has half a surrogate pair at character {error.start}: remove it."
             ) from None
-        return self._backend.encode(text, add_special_tokens=False).ids
+        # Only the batch calls release the GIL, without which a long text stops every other thread.
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def encode(self, markup: str, erase: str = "") -> list[int]:
         """`erase` is dropped from the text between special tokens, once those have been found."""
@@ -74,6 +77,15 @@ class Tokenizer:
         for index, piece in enumerate(self.special_pattern.split(markup)):
             ids += [self.special_ids[piece]] if index % 2 else self.encode_text(piece.replace(erase, ""))
         return ids
+
+    def count_at_least(self, markup: str, enough: int) -> int:
+        """A lower bound on the number of tokens. Reading stops once it reaches `enough`."""
+        count = 0
+        for start in range(0, len(markup), _PIECE_CHARACTERS):
+            count += max(len(self.encode(markup[start : start + _PIECE_CHARACTERS])) - _TOKENS_PER_CUT, 0)
+            if count >= enough:
+                break
+        return count
 
     def extend(self, token_ids: list[int], text: str) -> list[int]:
         """`token_ids` and then `text`, as if they had been tokenized together."""

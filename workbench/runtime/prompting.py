@@ -9,7 +9,7 @@ import numpy as np
 
 from workbench.cautions import caution
 from workbench.errors import InputError
-from workbench.media import MediaOptions
+from workbench.media import Budget, MediaOptions
 from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
 from workbench.models.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class PromptBuilder:
         prompt = _assemble(self.family.tokenizer, ids, places, visuals, expansions)
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
-            raise self._too_long(len(prompt) - sum(costs), kinds, costs)
+            raise self._too_long(query, len(prompt) - sum(costs), kinds, costs)
         return replace(prompt, ntk_level=self.family.spec.rope.ntk_level(len(prompt)))
 
     def _check_counts(self, kinds: Sequence[Kind]) -> None:
@@ -73,11 +73,10 @@ class PromptBuilder:
     def _tokenize(self, query: Query, kinds: Sequence[Kind]) -> list[int]:
         family, body = self.family, query.body
         if isinstance(body, Chat):
-            texts = [part.text for turn in body.turns for part in turn.parts]
-            self._check_characters(sum(map(len, texts)))
+            self._check_text("".join(map(_kept_text, body.turns)), len(body.turns))
             return family.encode_chat(body.turns, **self._template_variables(body.variables))
         if isinstance(body, str):
-            self._check_characters(len(body))
+            self._check_text(body)
             markup = (family.turn_marker, *family.placeholders.values())
             if kinds and not any(marker in body for marker in markup):
                 caution(
@@ -104,13 +103,25 @@ class PromptBuilder:
                 del variables[name]
         return variables
 
-    def _check_characters(self, count: int) -> None:
-        """Refuse a text that cannot fit before tokenising it. No token here is over 128 characters."""
-        if count > 128 * self.context:
-            raise ContextLengthError(
-                f"{count:,} characters cannot fit the maximum context length, "
-                f"max_model_len={self.context}: shorten them."
-            )
+    def _check_text(self, text: str, turns: int = 0) -> None:
+        """Refuse a text that cannot fit, without tokenising all of it. Each turn takes a token or more."""
+        if len(text) > 128 * self.context:  # no token here is longer
+            raise self._refusal(f"The prompt has {len(text):,} characters", "Shorten the text")
+        count = turns
+        # A shorter text is likely to fit, so it is tokenised only once.
+        if len(text) > 4 * self.context:
+            count += self.family.tokenizer.count_at_least(text, self.context)
+        if count >= self.context:
+            raise self._refusal(f"The prompt's text takes over {count:,} tokens", "Shorten the text")
+
+    def _check_enlargement(self, options: MediaOptions) -> None:
+        """Refuse a least area that cannot fit, since enlarging a picture to it could take gigabytes."""
+        budget: Budget | None = getattr(self.family, "budget", None)  # the others limit the size themselves
+        if budget is None or options.min_pixels is None or options.resized_height:
+            return
+        if (tokens := options.min_pixels // budget.factor**2) >= self.context:
+            cause = f"min_pixels={options.min_pixels} asks for {tokens:,} tokens or more for a picture"
+            raise self._refusal(cause, "Lower min_pixels")
 
     def _placeholders_in(self, ids: list[int]) -> Iterator[tuple[slice, list[Kind]]]:
         """Each placeholder, with the kinds that it can stand for."""
@@ -172,15 +183,16 @@ class PromptBuilder:
                 done = sorted(expansions)
                 costs = [len(expansions[i].token_ids) for i in done]
                 raise self._too_long(
-                    used - sum(costs), [items[i].source.kind for i in done], costs, len(items)
+                    query, used - sum(costs), [items[i].source.kind for i in done], costs, len(items)
                 )
             source = items[index].source
             room = self._video_token_budget(self.context - used, len(items) - len(visuals), source.presized)
             merged = items[index].options.over(shared).given()
             effective = merged.keys() & self.family.media_settings[source.kind]
-            visuals[index] = source.fit(
-                self.family, MediaOptions(**{name: merged[name] for name in effective}), room
-            )
+            options = MediaOptions(**{name: merged[name] for name in effective})
+            if source.kind == "image":
+                self._check_enlargement(options)
+            visuals[index] = source.fit(self.family, options, room)
             expansions[index] = self.family.expand(visuals[index])
             used += len(expansions[index].token_ids)
         return [visuals[i] for i in range(len(items))], [expansions[i] for i in range(len(items))]
@@ -192,18 +204,34 @@ class PromptBuilder:
         # In whole hundreds where it can be, so that rewording a question seldom resizes its video.
         return room - room % 100 if room > 1000 else room
 
-    def _too_long(self, text: int, kinds: Sequence[Kind], costs: Sequence[int], items: int = 0) -> InputError:
+    def _too_long(
+        self, query: Query, text: int, kinds: Sequence[Kind], costs: Sequence[int], items: int = 0
+    ) -> InputError:
         listed = [f"{kind} {number}: {cost:,}" for number, (kind, cost) in enumerate(zip(kinds, costs), 1)]
         rest = max(items, len(listed)) - min(len(listed), 8)
         parts = ", ".join([f"text: {text:,}", *listed[:8], *([f"and {rest} more items"] if rest else [])])
-        remedy = "Lower max_pixels, fps or nframes" if sum(costs) > text else "Shorten the text"
+        shared = query.options.over(self.defaults)
+        given = {name for item in query.media for name in item.options.over(shared).given()}
+        floors = [name for name in ("min_pixels", "resized_height", "resized_width") if name in given]
+        remedy = "Lower max_pixels, fps or nframes" + "".join(f", and {name}" for name in floors)
+        return self._refusal(
+            f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts})",
+            remedy if sum(costs) > text else "Shorten the text",
+        )
+
+    def _refusal(self, cause: str, remedy: str) -> ContextLengthError:
         if self.context < self.family.spec.context:
             remedy += f", or raise max_model_len (up to {self.family.spec.context})"
         return ContextLengthError(
-            f"The prompt takes {'over ' * bool(items)}{text + sum(costs):,} tokens ({parts}), which leaves "
-            f"no room for an answer within the maximum context length, max_model_len={self.context}. "
-            f"{remedy}."
+            f"{cause}, which leaves no room for an answer within the maximum context length, "
+            f"max_model_len={self.context}. {remedy}."
         )
+
+
+def _kept_text(turn: Turn) -> str:
+    """A template may leave out the reasoning of an earlier answer."""
+    text = "".join(part.text for part in turn.parts)
+    return text.rpartition("</think>")[2] if turn.role == "assistant" else text
 
 
 def _find_expanded(ids: list[int], expansions: Sequence[Expansion]) -> dict[int, slice] | None:

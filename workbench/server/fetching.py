@@ -13,6 +13,7 @@ from typing import Any
 
 from workbench.errors import InputError
 from workbench.media.images.loading import open_picture
+from workbench.media.messages import FrameList
 from workbench.media.sources import limits
 from workbench.media.sources.download import download, url_name
 from workbench.media.sources.files import MediaFile, possible_paths, resolve, url_scheme
@@ -51,6 +52,8 @@ class Fetcher:
         limits.FRAMES.check("The video", len(listed), "Send fewer")
         files = [self._file(entry) for entry in listed]
         self.video_bytes += sum(len(file.content) for file in files if isinstance(file.content, bytes))
+        if isinstance(source, FrameList):
+            return FrameList(files, source.raw_fps)
         return files if isinstance(source, list) else files[0]
 
     def _file(self, source: Any) -> MediaFile:

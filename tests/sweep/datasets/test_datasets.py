@@ -174,3 +174,19 @@ def test_a_box_in_thousandths_is_pointed_out(shapes, scene):
         sweep = shapes.sweep(scene[0], "a", expected=[100, 200, 900, 950], max_tokens=1, max_pixels=BUDGET)
     assert "reaches past" in sweep.notes[0]
     assert not shapes.sweep(scene[0], "a", expected=[0, 0, 641, 482], max_tokens=1, max_pixels=BUDGET).notes
+
+
+@pytest.mark.parametrize("deep", ["[" * 100_000, "[" * 500 + "]" * 500], ids=["open", "closed"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("rows.jsonl", '{"prompt": "a"}\nDEEP\n{"prompt": "c"}\n'),
+        ("rows.jsonl", '{"prompt": "a"}\n{"prompt": "b", "note": DEEP}\n{"prompt": "c"}\n'),
+        ("rows.csv", "prompt,expected\na,\nb,DEEP\nc,\n"),
+        ("rows.csv", "prompt,media\na,[]\nb,DEEP\nc,[]\n"),
+    ],
+)
+def test_deep_nesting_fails_one_row(tmp_path, name, text, deep):
+    (tmp_path / name).write_text(text.replace("DEEP", deep))
+    rows = read_dataset(tmp_path / name)
+    assert [(row.prompt, row.error is None) for row in rows] == [("a", True), (None, False), ("c", True)]

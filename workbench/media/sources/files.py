@@ -50,6 +50,7 @@ def resolve(source: Any, *, check_address: AddressCheck | None = None) -> Any:
     Decoded sources (PIL images, arrays, a Video) come back as they are, and a list item by item.
     """
     if isinstance(source, list | tuple):
+        limits.check_nesting("The media", source)
         return [resolve(item, check_address=check_address) for item in source]
     if isinstance(source, str):
         if url_scheme(source) in ("http", "https"):

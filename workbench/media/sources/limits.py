@@ -3,6 +3,7 @@
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 from workbench.errors import InputError
 
@@ -44,6 +45,8 @@ PIXELS = Limit("WORKBENCH_MAX_PIXELS", 256_000_000, "pixels")
 FRAMES = Limit("WORKBENCH_MAX_FRAMES", 16_384, "frames")
 SOURCE_FRAMES = Limit("WORKBENCH_MAX_SOURCE_FRAMES", 5_000_000, "frames")
 VIDEO_BYTES = Limit("WORKBENCH_MAX_VIDEO_BYTES", 6 << 30, "bytes")
+# Far beyond any use, and far from where Python can no longer print, copy or save a value.
+_DEEPEST = 100
 
 
 def check_pixels(name: str, size: tuple[int, int], remedy: str = "Scale it down") -> None:
@@ -57,3 +60,20 @@ def check_held_bytes(name: str, count: int) -> None:
     """For a file that is held in memory, not read from disk."""
     FILE_BYTES.check(name, count, "Use a smaller file")
     DOWNLOAD_BYTES.check(name, count, "Save it to disk and pass its path")
+
+
+def check_nesting(name: str, value: Any) -> None:
+    """Level by level, so that neither depth nor a list that holds itself can overflow the stack."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        containers = {id(item): item for item in level if isinstance(item, (list, tuple, dict))}
+        if not containers:
+            return
+        level = [
+            item for one in containers.values() for item in (one.values() if isinstance(one, dict) else one)
+        ]
+    raise too_deep(name)
+
+
+def too_deep(name: str) -> InputError:
+    return InputError(f"{name} has lists or dicts nested {_DEEPEST} deep or more: flatten it.")

@@ -14,6 +14,7 @@ from typing import Any
 
 from workbench.errors import InputError
 from workbench.grounding.regions import XYXY, Box, bounds
+from workbench.media.sources import limits
 from workbench.media.sources.download import url_name
 from workbench.sweep.datasets.tables import ROLES, column_name, has_media_name, read_entries
 
@@ -92,6 +93,8 @@ def read_expected(value: Any) -> tuple[str | list[str] | None, XYXY | None]:
 
 
 def _row(place: str, values: Mapping[str, Any], base: Path) -> Row:
+    for name, value in values.items():
+        limits.check_nesting(f"the column {name!r}", value)
     columns = {name: None if _is_empty(value) else value for name, value in values.items()}
     if not columns.keys() & {*ROLES["media"], *ROLES["prompt"]}:
         raise InputError(f"no 'media' or 'prompt' among {', '.join(columns) or 'its keys'}: add one.")
@@ -182,8 +185,12 @@ def _decimal(number: str, commas: bool) -> str:
 def _unpacked(value: Any) -> Any:
     """A list, also where a CSV cell spells it as JSON."""
     if isinstance(value, str) and value.lstrip().startswith("["):
-        with suppress(ValueError):
-            return json.loads(value)
+        try:
+            with suppress(ValueError):
+                value = json.loads(value)
+        except RecursionError:
+            raise limits.too_deep("a value") from None
+    limits.check_nesting("a value", value)
     return value.tolist() if getattr(value, "ndim", None) in (0, 1) else value
 
 

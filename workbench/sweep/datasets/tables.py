@@ -99,10 +99,15 @@ def _json(name: str, text: str) -> Iterator[Entry]:
         line, counted = line + text.count("\n", counted, found.start()), found.start()
         try:
             value, start = decoder.raw_decode(text, found.start())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             start = text.find("\n", found.start()) + 1 or len(text)
+            cause = (
+                "it is nested too deeply"
+                if isinstance(error, RecursionError)
+                else getattr(error, "msg", error)
+            )
             if not text.startswith(("#", "//"), found.start()):
-                yield f"{name}, line {line}", f"not valid JSON ({getattr(error, 'msg', error)}): mend it."
+                yield f"{name}, line {line}", f"not valid JSON ({cause}): mend it."
             continue
         if isinstance(value, list) and value and isinstance(value[0], dict):
             yield from (_entry(f"{name}, item {n}", item) for n, item in enumerate(value, 1))

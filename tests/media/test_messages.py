@@ -7,7 +7,7 @@ import weakref
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageCms
 
 from workbench.errors import InputError
 from workbench.media import Budget, MediaOptions, fit_video, origin, parse_part, process_vision_info
@@ -125,3 +125,17 @@ def test_raw_fps_gives_the_metadata_of_qwen_vl_utils(count):
     _, [(tensor, ours)] = process_vision_info(messages, return_video_metadata=True)
     assert {name: ours[name] for name in theirs} == theirs
     assert origin(tensor)[0].timestamps == (0, 1 / 30, 2 / 30, 3 / 30)
+
+
+def test_a_part_s_colour_profile_setting_is_honoured():
+    # Swapping the red and green primaries of sRGB makes a profile under which stored red is green.
+    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    picture = Image.new("RGB", (56, 56), "red")
+    picture.info["icc_profile"] = (
+        srgb.replace(b"rXYZ", b"temp").replace(b"gXYZ", b"rXYZ").replace(b"temp", b"gXYZ")
+    )
+    (stored, converted), _ = process_vision_info(
+        [user({"image": picture}, {"image": picture, "colour_profile": "convert"})]
+    )
+    assert stored.getpixel((0, 0)) == (255, 0, 0)
+    assert converted.getpixel((0, 0)) == pytest.approx((0, 255, 0), abs=2)

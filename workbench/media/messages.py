@@ -203,7 +203,7 @@ def _media_parts(conversations: Sequence[Any]) -> Iterator[tuple[Kind, Any, Medi
 
 
 def _picture(source: Any, options: MediaOptions, budget: Budget) -> Image.Image:
-    original = load_image(source)
+    original = load_image(source, options.colour_profile)
     resized = Image.fromarray(fit_image(original, options, budget).pixels[0])
     _remember(resized, original, options, _digest(resized))
     return resized

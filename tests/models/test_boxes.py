@@ -22,7 +22,6 @@ from workbench import LLM, InputError, SamplingParams, iou, load_run, samples, s
 from workbench.cli import flags, main
 from workbench.engine.sampler import Sampler
 from workbench.grounding import Box, parse_regions
-from workbench.sweep.storage.records import frame_previews
 from workbench.webui import views
 from workbench.webui.exchange import Answer, Question
 
@@ -260,7 +259,6 @@ def test_each_timed_box_is_drawn_on_its_own_frame(saying, tmp_path):
     result = llm.ask(video, "Track it.")
     assert [box.time for box in result.boxes] == [0, 1.5]
     [cell] = llm.sweep([video], "Track it.", out=tmp_path / "run", use_tqdm=False)
-    cell._folder.add_files(cell._record["id"], frame_previews(cell._run), None)
     with warnings.catch_warnings(action="error"):
         sheets = result.draw(), load_run(tmp_path / "run")[0].draw()
     for sheet in sheets:

@@ -16,7 +16,7 @@ from workbench.sweep.cell import Cell
 from workbench.sweep.executors.local import answer_all
 from workbench.sweep.plan import Task, plan_sweep
 from workbench.sweep.results import Sweep
-from workbench.sweep.scores.scorer import Scorer, boxes_outside_pictures
+from workbench.sweep.scores.scorer import Scorer, box_notes
 from workbench.sweep.storage.folder import Record, RunFolder, Scratch
 from workbench.sweep.storage.provenance import describe_capture, describe_model, describe_session
 from workbench.sweep.storage.records import LiveCell
@@ -113,6 +113,6 @@ def run_sweep(
     run = SavedRun(folder, folder.read_header(), ordered, cell)
     if errors:
         warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
-    for message in *boxes_outside_pictures(run), *axes_without_effect(run):
+    for message in *box_notes(run), *axes_without_effect(run):
         warnings.warn(message, stacklevel=3)
     return Sweep([run])

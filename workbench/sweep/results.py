@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from workbench.errors import InputError
 from workbench.sweep.cell import Cell
-from workbench.sweep.scores.scorer import boxes_outside_pictures
+from workbench.sweep.scores.scorer import box_notes
 from workbench.sweep.storage.folder import RunFolder
 from workbench.sweep.storage.saved import SavedRun
 from workbench.sweep.views import figures as views
@@ -51,7 +51,7 @@ class Sweep(Sequence[Cell]):
             found = [f"{failed} of {total} cells failed, and count in no mean."] if failed else []
             if len(run.records) < total:
                 found.append(f"Only {len(run.records)} of {total} cells have finished.")
-            found += [*boxes_outside_pictures(run), *axes_without_effect(run), *axes_with_one_answer(run)]
+            found += [*box_notes(run), *axes_without_effect(run), *axes_with_one_answer(run)]
             notes += [f"{name}: {note}" if len(self._runs) > 1 else note for note in found]
         return notes
 

@@ -23,7 +23,7 @@ from workbench.runtime.query import MEDIA_NAMES, MediaItem
 from workbench.runtime.run import Run
 from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record
-from workbench.sweep.storage.records import answer_record
+from workbench.sweep.storage.records import answer_record, frame_previews
 
 _PREPARED_AHEAD = 4  # batches
 _PREVIEW_SIDE = 1024
@@ -132,6 +132,7 @@ def _outcome(done: PendingRequest) -> Outcome:
             raise
         return Outcome(task.id, error=type(error)(str(error)))  # a traceback would hold the picture
     answer = answer_record(run) | {"previews": _preview_names(task, run)}
+    previews = previews | frame_previews(run)
     if not (tensors := captured(run)):
         return Outcome(task.id, answer, None, previews)
     file = save({name: tensor.contiguous() for name, tensor in tensors.items()})

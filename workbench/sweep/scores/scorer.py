@@ -40,7 +40,7 @@ def accuracy(cell: Cell) -> bool | None:
 BUILT_IN: dict[str, Score] = {"exact_match": exact_match, "iou": first_box_iou, "accuracy": accuracy}
 
 
-def boxes_outside_pictures(run: SavedRun) -> list[str]:
+def box_notes(run: SavedRun) -> list[str]:
     """Sentences on boxes that cannot be scored as they were meant."""
     return [*_unread_coordinates(run), *_expected_outside(run)]
 

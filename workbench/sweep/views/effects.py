@@ -1,14 +1,17 @@
 """Find the axes whose values came to the same request."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any
 
-from workbench.params import SAMPLING_NAMES
+from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.sweep.storage.folder import Record
 from workbench.sweep.storage.saved import SavedRun, coordinates
 
 _RANDOMNESS = ("temperature", "top_p", "top_k", "min_p", "seed")
+# A cell saved by an earlier release lacks the settings that it did not have. In a record, a tuple is a list.
+_DEFAULTS = json.loads(json.dumps({name: getattr(SamplingParams(), name) for name in SAMPLING_NAMES}))
 
 
 def axes_without_effect(run: SavedRun) -> list[str]:
@@ -59,11 +62,11 @@ def _group_by_outcome(run: SavedRun, outcome: Callable[[Record], Hashable]) -> d
 
 def _request(answer: Record) -> Hashable:
     """The input, and the sampling settings that had a say."""
-    settings = answer["settings"]
+    settings = _DEFAULTS | answer["settings"]
     silent = set(_RANDOMNESS if settings["temperature"] == 0 or settings["top_k"] == 1 else ())
     if answer["finish_reason"] != "length":
         silent.add("max_tokens")
-    return answer["input_digest"], repr([settings.get(n) for n in SAMPLING_NAMES if n not in silent])
+    return answer["input_digest"], repr([settings[n] for n in SAMPLING_NAMES if n not in silent])
 
 
 def _listed(values: list[Any]) -> str:

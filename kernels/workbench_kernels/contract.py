@@ -2,10 +2,15 @@
 
 Activations share one floating dtype, the compute dtype, which norm weights, biases and the KV cache
 have too. The last axis of every argument is contiguous. Queries, keys and values may be views into a
-fused projection, so their other strides are free. No op but `write_kv` changes an argument.
+fused projection, so their other strides are free. Only a KV cache or a recurrent state is changed in place.
+Results are contiguous.
 
 A KV cache is [pages, kv_heads, PAGE_SIZE, head_dim]. Slot s is row s % PAGE_SIZE of page s // PAGE_SIZE.
 Slots that no sequence has written may hold anything, NaN included.
+
+A recurrent state is a tensor whose first axis is slots. `slots`, int32 [sequences], gives each sequence of a
+`PagedBatch` its own. A sequence whose queries are its whole context starts from zero, whatever its slot
+holds, so a slot needs no clearing. Rows that pad a CUDA graph have context length 1 and share a spare slot.
 """
 
 from __future__ import annotations
@@ -20,9 +25,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
 
 PAGE_SIZE = 16
+L2_EPS = 1e-6  # added to the sum of squares of a delta net's query or key
 
 _Weight = TypeVar("_Weight", contravariant=True)
 
@@ -79,6 +86,16 @@ class Choice:
     reason: str
 
 
+class RmsNorm(Protocol):
+    def __call__(self, x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor: ...
+
+
+class AddRmsNorm(Protocol):
+    def __call__(
+        self, x: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centred: bool = False
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 class Linear(Protocol[_Weight]):
     def __call__(
         self, x: Tensor, weight: _Weight, bias: Tensor | None, out_dtype: torch.dtype | None = None
@@ -89,8 +106,8 @@ class Linear(Protocol[_Weight]):
 class Ops:
     """One function per op, with the signature of its namesake in `reference.py`."""
 
-    rms_norm: Callable[[Tensor, Tensor, float], Tensor]
-    add_rms_norm: Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+    rms_norm: RmsNorm
+    add_rms_norm: AddRmsNorm
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
     quick_gelu: Callable[[Tensor], Tensor]
@@ -104,6 +121,20 @@ class Ops:
     penalise: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     draw: Callable[[Tensor, Draws, Tensor], Tensor]
     choices: Mapping[str, Choice]
+    # Only some models use the rest. They name them to `select_ops`, so that no other pays to check them.
+    sigmoid_mul: Callable[[Tensor, Tensor], Tensor]
+    gated_rms_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
+    causal_conv: Callable[[Tensor, Tensor, Tensor, Tensor, PagedBatch], Tensor]
+    delta_rule: Callable[
+        [Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, PagedBatch], Tensor
+    ]
+    delta_rows: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+    route: Callable[[Tensor, int], tuple[Tensor, Tensor]]
+    grouped_linear: Callable[[Tensor, Tensor, Tensor], Tensor]
+    sum_experts: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
+    linear_fp8: Linear[Fp8Matrix]
+    grouped_linear_fp8: Callable[[Tensor, Fp8Matrix, Tensor], Tensor]
 
 
 OP_NAMES = tuple(field.name for field in fields(Ops) if field.name != "choices")
+EXTRA_OPS = OP_NAMES[OP_NAMES.index("sigmoid_mul") :]

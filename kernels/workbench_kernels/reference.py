@@ -3,6 +3,7 @@
 Each op computes in float32 and rounds to the compute dtype where its code says so.
 """
 
+from collections.abc import Callable
 from itertools import groupby
 
 import torch
@@ -10,7 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
+from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.reference_delta import causal_conv as causal_conv
+from workbench_kernels.reference_delta import delta_rows as delta_rows
+from workbench_kernels.reference_delta import delta_rule as delta_rule
 from workbench_kernels.reference_sampling import draw as draw
 from workbench_kernels.reference_sampling import penalise as penalise
 
@@ -22,16 +27,27 @@ _KEY_BLOCK = 32 * PAGE_SIZE
 _PANEL_WEIGHTS = 1 << 22
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Normalise the last axis. As in transformers, round before multiplying by the weight."""
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
+    """Normalise the last axis. As in transformers, round before multiplying by the weight.
+
+    If `zero_centred`, multiply by 1 + weight in float32 instead, and round last.
+    """
     wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return (normed * (1 + weight.float())).to(x.dtype) if zero_centred else weight * normed.to(x.dtype)
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centred: bool = False
+) -> tuple[Tensor, Tensor]:
     """The norm of the rounded sum, and that sum. x, residual: [tokens, width]."""
     total = x + residual
-    return rms_norm(total, weight, eps), total
+    return rms_norm(total, weight, eps, zero_centred), total
+
+
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """The norm of each head, times silu(gate). x, gate and the result: [tokens, heads, head_dim]."""
+    return (rms_norm(x.float(), weight.float(), eps) * F.silu(gate.float())).to(x.dtype).contiguous()
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -45,6 +61,11 @@ def silu_and_mul(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
+    """x * sigmoid(gate). Both, and the result: [tokens, heads, head_dim]."""
+    return (x.float() * gate.float().sigmoid()).to(x.dtype).contiguous()
+
+
 def quick_gelu(x: Tensor) -> Tensor:
     """x: [tokens, width]."""
     wide = x.float()
@@ -52,15 +73,15 @@ def quick_gelu(x: Tensor) -> Tensor:
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn channel i with channel i + head_dim / 2.
+    """Turn channel i with channel i + half, for i below half. Channels from 2 * half on are copied.
 
-    q: [tokens, heads, head_dim]. k: [tokens, kv_heads, head_dim]. cos, sin: float32 [tokens, head_dim / 2].
+    q: [tokens, heads, head_dim]. k: [tokens, kv_heads, head_dim]. cos, sin: float32 [tokens, half].
     """
-    cos, sin = cos[:, None], sin[:, None]
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
 
     def turn(x: Tensor) -> Tensor:
-        low, high = x.float().chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(x.dtype)
+        low, high, rest = x.float().split([half, half, x.shape[2] - 2 * half], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
     return turn(q), turn(k)
 
@@ -157,6 +178,65 @@ def linear_int4(
         rounded = weight[panel].dequantize().to(x.dtype)
         out[:, panel] = linear(x, rounded, None if bias is None else bias[panel], out_dtype)
     return out
+
+
+def linear_fp8(
+    x: Tensor, weight: Fp8Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `linear`. Each weight is scaled in float32 and rounded to x's dtype. x is never quantised."""
+    out = x.new_empty(len(x), weight.shape[0], dtype=out_dtype)
+    for panel in _panels(*weight.shape):
+        rounded = weight.dequantize(panel).to(x.dtype)
+        out[:, panel] = linear(x, rounded, None if bias is None else bias[panel], out_dtype)
+    return out
+
+
+def route(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each token's `count` likeliest experts, with their probabilities rescaled to sum to one.
+
+    logits: [tokens, experts]. The results are the weights, float32 [tokens, count], and the experts, int32
+    [tokens, count]. The likeliest comes first, and of equals the lower number.
+    """
+    best, experts = logits.float().sort(dim=-1, descending=True, stable=True)
+    return best[:, :count].softmax(-1), experts[:, :count].int().contiguous()
+
+
+def grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    """Row t * count + c of the result is the product with expert experts[t, c]. No other expert is read.
+
+    experts: contiguous int32 [tokens, count]. weight: contiguous [experts, outputs, inputs], in a dtype that
+    `linear` takes. x: [tokens, inputs], or [tokens * count, inputs] to give each choice its own row.
+    The result: [tokens * count, outputs].
+    """
+    return _by_expert(linear, x, weight, experts)
+
+
+def grouped_linear_fp8(x: Tensor, weight: Fp8Matrix, experts: Tensor) -> Tensor:
+    """As `grouped_linear`. It is an op of its own so that a model compiles only the format that it has."""
+    return _by_expert(linear_fp8, x, weight, experts)
+
+
+def _by_expert(
+    product: Callable[..., Tensor], x: Tensor, weight: Tensor | Fp8Matrix, experts: Tensor
+) -> Tensor:
+    chosen = experts.flatten()
+    out = x.new_empty(len(chosen), weight.shape[1])
+    for expert in chosen.unique().tolist():
+        rows = (chosen == expert).nonzero()[:, 0]
+        out[rows] = product(x[rows // (len(chosen) // len(x))], weight[expert], None)
+    return out
+
+
+def sum_experts(x: Tensor, weights: Tensor, shared: Tensor | None, shared_gate: Tensor | None) -> Tensor:
+    """Each token's weighted sum of its experts' results, plus sigmoid(shared_gate) * shared if given.
+
+    x: [tokens * count, width]. weights: contiguous float32 [tokens, count]. shared and the result:
+    [tokens, width]. shared_gate: [tokens, 1].
+    """
+    total = (x.float().unflatten(0, weights.shape) * weights[..., None]).sum(1)
+    if shared is not None and shared_gate is not None:
+        total = total + shared_gate.float().sigmoid() * shared.float()
+    return total.to(x.dtype)
 
 
 def _panels(outputs: int, inputs: int) -> list[slice]:

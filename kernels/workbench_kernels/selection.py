@@ -1,14 +1,14 @@
 """Choose a back end for each op, once per engine, and record why."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from importlib import import_module
 from typing import Any
 
 import torch
 
 from workbench_kernels import flash, reference
-from workbench_kernels.contract import OP_NAMES, Choice, Ops
+from workbench_kernels.contract import EXTRA_OPS, OP_NAMES, Choice, Ops
 from workbench_kernels.selfcheck import check_ops
 
 KERNEL_SETS = ("auto", "reference", "triton")
@@ -26,15 +26,19 @@ def select_ops(
     kv_heads: int = 2,
     head_dim: int = 128,
     self_check: bool = True,
+    extra_ops: Collection[str] = (),
 ) -> Ops:
     """The ops for activations of `dtype` on `device`.
 
     "auto" takes the fastest kernels, "reference" plain torch, and "triton" insists on Triton, which on
     a CPU means its interpreter. Outside the interpreter, each fused op is first compared with the reference
     at the given head counts, and replaced by it, with a warning, if they differ. A CPU remembers a pass.
+    Of `EXTRA_OPS`, only those in `extra_ops` are compared, so a model must name those that it uses.
     """
     if kernels not in KERNEL_SETS:
         raise ValueError(f"kernels={kernels!r} is not known: use one of {', '.join(KERNEL_SETS)}")
+    if unknown := set(extra_ops) - set(EXTRA_OPS):
+        raise ValueError(f"extra_ops has {sorted(unknown)}: use only {', '.join(EXTRA_OPS)}")
     if kernels == "reference":
         return _assemble(_plain('plain torch, as kernels="reference" asks'))
 
@@ -48,25 +52,28 @@ def select_ops(
             warnings.warn(f"Using plain torch, which is slower. {error}", RuntimeWarning, stacklevel=2)
             served = _plain(f"plain torch: {error}")
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    used = [name for name in OP_NAMES if name not in EXTRA_OPS or name in extra_ops]
     if device.type == "cuda":
         served |= _plain("cuBLAS, through torch", ["linear"]) | flash.offer(device, dtype)
         if self_check and torch.cuda.is_available():
-            served |= _replacements(served, device, dtype, sizes)
+            served |= _replacements(served, used, device, dtype, sizes)
     elif self_check and any(choice.backend == "cpu" for _, choice in served.values()):
         from workbench_kernels.cpu.passed import PassedCheck
 
-        passed = PassedCheck(str(dtype), sizes)
+        passed = PassedCheck(str(dtype), sizes, used)
         if not passed.is_recorded():
-            replacements = _replacements(served, device, dtype, sizes)
+            replacements = _replacements(served, used, device, dtype, sizes)
             served |= replacements
             if not replacements:
                 passed.record()
     return _assemble(served)
 
 
-def _replacements(served: Offer, device: torch.device, dtype: torch.dtype, sizes: dict[str, int]) -> Offer:
+def _replacements(
+    served: Offer, used: list[str], device: torch.device, dtype: torch.dtype, sizes: dict[str, int]
+) -> Offer:
     """The reference, with a warning, for each fused op that fails its self-check."""
-    fused = [name for name, (_, choice) in served.items() if choice.backend != "reference"]
+    fused = [name for name in used if served[name][1].backend != "reference"]
     replacements: Offer = {}
     for name, check in check_ops(_assemble(served), device, dtype, names=fused, **sizes).items():
         if not check.ok:

@@ -5,13 +5,13 @@ import torch
 
 from tests.kernels.triton_cases import CASES, run_case
 from workbench_kernels import select_ops
-from workbench_kernels.contract import OP_NAMES
+from workbench_kernels.contract import EXTRA_OPS, OP_NAMES
 
 pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda")
 DTYPES = ["bfloat16", "float16", "float32"]
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", *EXTRA_OPS}
 
 
 def served_by(ops, backend):

@@ -34,6 +34,8 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         attention.varlen_attention,
         rowwise.rms_norm,
         rowwise.add_rms_norm,
+        rowwise.gated_rms_norm,
+        rowwise.sigmoid_mul,
         rowwise.layer_norm,
         rowwise.silu_and_mul,
         rowwise.quick_gelu,

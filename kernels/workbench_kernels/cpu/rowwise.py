@@ -29,10 +29,11 @@ def _split(tokens: int, width: int) -> tuple[int, int, int]:
     return -(-tokens // share), share, tokens
 
 
-@kernel("q" * 11 + "d")
+@kernel("q" * 15 + "d")
 def _rms_norm(arguments: Any, task: int) -> int:
-    """Each head of x counts as a token here."""
-    share, tokens, width, out, total, residual, heads, x, x_token, x_head, weight, eps = arguments[0]
+    """Each head of x counts as a token here. `offset` is added to the weight."""
+    share, tokens, width, out, total, residual, heads, x, x_token, x_head = arguments[0][:10]
+    gate, gate_token, gate_head, weight, offset, eps = arguments[0][10:]
     for token in range(task * share, min(task * share + share, tokens)):
         row, squares = 4 * token * width, splat(0.0)
         source = x + token // heads * x_token + token % heads * x_head
@@ -45,11 +46,15 @@ def _rms_norm(arguments: Any, task: int) -> int:
         scale = 1.0 / math.sqrt(lane_sum(squares) / width + eps)
         for i in range(0, width, LANES):
             value = load_within(total + row if residual else source, i, width) * scale
-            store_within(out + row, i, width, value * load_within(weight, i, width))
+            value = value * (load_within(weight, i, width) + offset)
+            if gate:
+                z = load_within(gate + token // heads * gate_token + token % heads * gate_head, i, width)
+                value = value * z / (1.0 + exp(0.0 - z))
+            store_within(out + row, i, width, value)
     return 0
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
     width = x.shape[-1]
     if x.ndim == 3:  # heads are read in place from a fused projection
         source = x.shape[1], *head_view("x", x, (x.shape[0], x.shape[1], width))
@@ -57,11 +62,26 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = packed("x", x)
         source = 1, x.data_ptr(), 4 * width, 0
     out, weights = x.new_empty(x.shape), address("weight", weight, (width,))
-    _rms_norm(*_split(x.numel() // width, width), width, out.data_ptr(), 0, 0, *source, weights, eps)
+    _rms_norm(
+        *_split(x.numel() // width, width), width, out.data_ptr(), 0, 0, *source,
+        0, 0, 0, weights, zero_centred, eps,
+    )  # fmt: skip
     return out
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    tokens, heads, width = x.shape
+    shape, out = (tokens, heads, width), x.new_empty(x.shape)
+    _rms_norm(
+        *_split(tokens * heads, width), width, out.data_ptr(), 0, 0, heads, *head_view("x", x, shape),
+        *head_view("gate", gate, shape), address("weight", weight, (width,)), 0, eps,
+    )  # fmt: skip
+    return out
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centred: bool = False
+) -> tuple[Tensor, Tensor]:
     x, residual = packed("x", x), packed("residual", residual)
     tokens, width = shape = x.shape
     if residual.shape != shape:
@@ -69,7 +89,7 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     out, total = torch.empty_like(x), torch.empty_like(x)
     _rms_norm(
         *_split(tokens, width), width, out.data_ptr(), total.data_ptr(), residual.data_ptr(),
-        1, x.data_ptr(), 4 * width, 0, address("weight", weight, (width,)), eps,
+        1, x.data_ptr(), 4 * width, 0, 0, 0, 0, address("weight", weight, (width,)), zero_centred, eps,
     )  # fmt: skip
     return out, total
 
@@ -134,17 +154,37 @@ def quick_gelu(x: Tensor) -> Tensor:
     return out
 
 
-@kernel("q" * 15)
+@kernel("q" * 11)
+def _sigmoid_mul(arguments: Any, task: int) -> int:
+    share, tokens, heads, width, out, x, x_token, x_head, gate, gate_token, gate_head = arguments[0]
+    for token in range(task * share, min(task * share + share, tokens)):
+        for head in range(heads):
+            for i in range(0, width, LANES):
+                value = load_within(x + token * x_token + head * x_head, i, width)
+                z = load_within(gate + token * gate_token + head * gate_head, i, width)
+                store_within(out + 4 * width * (token * heads + head), i, width, value / (1.0 + exp(0.0 - z)))
+    return 0
+
+
+def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
+    tokens, heads, width = x.shape
+    shape, out = (tokens, heads, width), x.new_empty(x.shape)
+    sources = *head_view("x", x, shape), *head_view("gate", gate, shape)
+    _sigmoid_mul(*_split(tokens, heads * width), heads, width, out.data_ptr(), *sources)
+    return out
+
+
+@kernel("q" * 16)
 def _rotary(arguments: Any, task: int) -> int:
-    share, tokens, heads, kv_heads, half, cos, sin = arguments[0][:7]
-    q_out, q, q_token, q_head, k_out, k, k_token, k_head = arguments[0][7:]
+    share, tokens, heads, kv_heads, dim, half, cos, sin = arguments[0][:8]
+    q_out, q, q_token, q_head, k_out, k, k_token, k_head = arguments[0][8:]
     for token in range(task * share, min(task * share + share, tokens)):
         for head in range(heads + kv_heads):
             if head < heads:
-                x, out = q + token * q_token + head * q_head, q_out + 8 * half * (token * heads + head)
+                x, out = q + token * q_token + head * q_head, q_out + 4 * dim * (token * heads + head)
             else:
                 x = k + token * k_token + (head - heads) * k_head
-                out = k_out + 8 * half * (token * kv_heads + head - heads)
+                out = k_out + 4 * dim * (token * kv_heads + head - heads)
             for i in range(0, half, LANES):
                 c, s = (
                     load_within(cos + 4 * token * half, i, half),
@@ -153,16 +193,20 @@ def _rotary(arguments: Any, task: int) -> int:
                 low, high = load_within(x, i, half), load_within(x + 4 * half, i, half)
                 store_within(out, i, half, low * c - high * s)
                 store_within(out + 4 * half, i, half, high * c + low * s)
+            for i in range(2 * half, dim, LANES):
+                store_within(out, i, dim, load_within(x, i, dim))
     return 0
 
 
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     (tokens, heads, dim), (_, kv_heads, _) = q.shape, k.shape
-    cos, sin, half = packed("cos", cos), packed("sin", sin), dim // 2
-    queries, keys = head_view("q", q, (tokens, heads, 2 * half)), head_view("k", k, (tokens, kv_heads, dim))
+    cos, sin, half = packed("cos", cos), packed("sin", sin), cos.shape[-1]
+    if 2 * half > dim:
+        raise refusal("cos", cos, f"at most {dim // 2} columns")
+    queries, keys = head_view("q", q, (tokens, heads, dim)), head_view("k", k, (tokens, kv_heads, dim))
     q_out, k_out = q.new_empty(tokens, heads, dim), q.new_empty(tokens, kv_heads, dim)
     _rotary(
-        *_split(tokens, heads * dim), heads, kv_heads, half,
+        *_split(tokens, heads * dim), heads, kv_heads, dim, half,
         address("cos", cos, (tokens, half)), address("sin", sin, (tokens, half)),
         q_out.data_ptr(), *queries, k_out.data_ptr(), *keys,
     )  # fmt: skip

@@ -8,11 +8,11 @@ from torch import Tensor
 from workbench_kernels.triton import launch
 
 
-@triton.jit(do_not_specialize=["rows", "inner"])
+@triton.jit(do_not_specialize=["rows", "inner", "zero_centred"])
 def rms_norm_kernel(
     x: tl.tensor, residual: tl.tensor, weight: tl.tensor, out: tl.tensor, total: tl.tensor,
     rows: int, inner: int, width: int, outer_stride: int, inner_stride: int, residual_stride: int, eps: float,
-    ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    zero_centred: int, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -27,9 +27,10 @@ def rms_norm_kernel(
         rounded = (wide + other.to(tl.float32)).to(dtype)
         tl.store(total + target, rounded, live)
         wide = rounded.to(tl.float32)
-    normed = (wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / width + eps)).to(dtype)
-    gain = tl.load(weight + column, column < width, 0.0)
-    tl.store(out + target, normed.to(tl.float32) * gain.to(tl.float32), live)
+    normed = wide * tl.rsqrt(tl.sum(wide * wide, 1)[:, None] / width + eps)
+    gain = tl.load(weight + column, column < width, 0.0).to(tl.float32)
+    result = tl.where(zero_centred != 0, normed * (1.0 + gain), normed.to(dtype).to(tl.float32) * gain)
+    tl.store(out + target, result, live)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -57,7 +58,7 @@ def _tiling(rows: int, width: int) -> tuple[tuple[int], dict[str, int]]:
     return (launch.tiles(rows, per_tile),), {"ROWS": per_tile, "COLUMNS": columns, "num_warps": warps}
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) -> Tensor:
     out = torch.empty(x.shape, dtype=x.dtype, device=x.device)
     # Two leading strides reach the heads inside a fused projection without a copy.
     x = x.flatten(0, -3) if x.dim() >= 3 else torch.atleast_2d(x)[:, None]
@@ -65,18 +66,21 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     grid, options = _tiling(outer * inner, width)
     launch.run(
         rms_norm_kernel, grid, x, x, weight, out, out,
-        outer * inner, inner, width, x.stride(0), x.stride(1), 0, eps, ADD=False, **options,
+        outer * inner, inner, width, x.stride(0), x.stride(1), 0, eps, int(zero_centred),
+        ADD=False, **options,
     )  # fmt: skip
     return out
 
 
-def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def add_rms_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, eps: float, zero_centred: bool = False
+) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     out, total = x.new_empty(rows, width), x.new_empty(rows, width)
     grid, options = _tiling(rows, width)
     launch.run(
         rms_norm_kernel, grid, x, residual, weight, out, total,
-        rows, 1, width, x.stride(0), 0, residual.stride(0), eps, ADD=True, **options,
+        rows, 1, width, x.stride(0), 0, residual.stride(0), eps, int(zero_centred), ADD=True, **options,
     )  # fmt: skip
     return out, total
 

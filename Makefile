@@ -16,8 +16,9 @@ test: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 # A quick part of the suite that uses each dependency, at the lowest version that pyproject.toml allows.
+# Older torch resizes with other rounding, so the logprobs that were recorded for a release are left out.
 test-lowest: .venv-lowest/.installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q $(LOWEST_TESTS) $(ARGS)
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q $(LOWEST_TESTS) -k 'not inspection and not only_what_it_lacks' $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -47,5 +48,5 @@ $(BIN)/python:
 .venv-lowest/.installed: pyproject.toml .ci/lowest.py
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/constraints.txt
-	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest
+	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest torchvision
 	touch $@

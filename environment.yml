@@ -11,7 +11,7 @@ dependencies:
   - ipywidgets>=8.1
   - pip
   - pip:
-      - av>=14.1
+      - av>=18
       - numba>=0.61,<0.69
       - torch>=2.11,<2.15
       - torchvision>=0.26

@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A refusal of the caller's input. The message gives the value, the cause and the remedy."""
 
 
+class ContextLengthError(InputError):
+    """The prompt leaves no room for an answer."""
+
+
 class EngineError(RuntimeError):
     """A valid request failed while it ran. Other requests are unaffected."""
 

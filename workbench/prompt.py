@@ -94,11 +94,6 @@ class Visual:
         """The width and height, in source pixels, that the model saw: the original plus any padding."""
         return self.views[-1].rect[2:]
 
-    @property
-    def thousandth(self) -> tuple[float, float]:
-        """Source pixels per unit in x and y, for a model that counts from 0 to 1000 along each axis."""
-        return self.extent[0] / 1000, self.extent[1] / 1000
-
 
 @dataclass(frozen=True, eq=False)
 class Span:

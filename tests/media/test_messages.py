@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
+from workbench import samples
 from workbench.errors import InputError
 from workbench.media import Budget, MediaOptions, fit_video, origin, parse_part, process_vision_info
 
@@ -82,7 +83,11 @@ def test_conversations_keep_their_order():
 def test_a_picture_remembers_its_upright_original_until_it_changes(awkward):
     [image], _ = process_vision_info([user({"image": awkward / "exif_6.jpg", "max_pixels": 5000})])
     original, options = origin(image)
-    assert (image.size, original.size, options) == ((84, 56), (192, 128), MediaOptions(max_pixels=5000))
+    assert (image.size, original.pixels.size, options) == (
+        (84, 56),
+        (192, 128),
+        MediaOptions(max_pixels=5000),
+    )
     assert origin(image.copy()) is origin(pickle.loads(pickle.dumps(image))) is origin("text") is None
     image.putpixel((0, 0), (1, 2, 3))
     assert origin(image) is None
@@ -139,3 +144,12 @@ def test_a_part_s_colour_profile_setting_is_honoured():
     )
     assert stored.getpixel((0, 0)) == (255, 0, 0)
     assert converted.getpixel((0, 0)) == pytest.approx((0, 255, 0), abs=2)
+
+
+def test_a_profile_can_be_converted_after_process_vision_info(shapes):
+    rocket = samples.photo("rocket")
+    [image], _ = process_vision_info([user({"type": "image", "image": rocket})])
+    plain, converted = (
+        shapes.ask(image, "Hi", max_tokens=1, colour_profile=way).pixels() for way in ("ignore", "convert")
+    )
+    assert (plain.int() - converted.int()).abs().max() > 20

@@ -9,7 +9,7 @@ import pytest
 from tests.support.agreement import GREEDY, stats
 from tests.support.cases import texture, user
 from workbench import InputError, media
-from workbench.runtime.prompting import ContextLengthError
+from workbench.errors import ContextLengthError
 
 HELLO = [user("Hello")]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from workbench.errors import InputError
+from workbench.errors import ContextLengthError
 from workbench.media.budget import Budget
 from workbench.media.images.colour import WHITE
 from workbench.media.images.loading import load_image
@@ -136,10 +136,10 @@ def _plan(
     if size_is_free and options.min_pixels is None and pairs * (sizing.cells + extra) > max_tokens:
         sizing = shrunk_sizing(clip.size, sizing, max_tokens // pairs - extra, budget, keep_minimum=False)
     if pairs * (sizing.cells + extra) > max_tokens:
-        raise InputError(
+        raise ContextLengthError(
             f"{clip.name} takes {pairs * (sizing.cells + extra):,} tokens ({2 * pairs} frames of "
             f"{sizing.size[0]}x{sizing.size[1]}), but the context leaves {max(max_tokens, 0):,}. "
-            f"Lower {_settings_to_lower(options)}, or raise max_model_len."
+            f"Lower {_settings_to_lower(options)}, or raise max_model_len, the maximum context length."
         )
     return sample, sizing
 

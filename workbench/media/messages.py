@@ -15,7 +15,7 @@ from workbench.checks import check_int, check_names, check_number
 from workbench.errors import InputError, unknown_name
 from workbench.media.budget import Budget
 from workbench.media.fit import Fitted, fit_image, fit_video
-from workbench.media.images.loading import load_image
+from workbench.media.images.loading import decode_picture
 from workbench.media.sizing import default_budget
 from workbench.media.sources import limits
 from workbench.media.video.frames import Video
@@ -203,7 +203,7 @@ def _media_parts(conversations: Sequence[Any]) -> Iterator[tuple[Kind, Any, Medi
 
 
 def _picture(source: Any, options: MediaOptions, budget: Budget) -> Image.Image:
-    original = load_image(source, options.colour_profile)
+    original = decode_picture(source)  # with its colour profile, which a later request may convert
     resized = Image.fromarray(fit_image(original, options, budget).pixels[0])
     _remember(resized, original, options, _digest(resized))
     return resized

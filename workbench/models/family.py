@@ -12,7 +12,7 @@ import torch
 from PIL.Image import Image
 
 from workbench.grounding import Coordinates, Reading, parse_regions
-from workbench.media import Fitted, MediaOptions
+from workbench.media import Budget, Fitted, MediaOptions
 from workbench.models.decoder import DecoderLayer, LayerKind
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import Stored, list_weights
@@ -66,6 +66,7 @@ class Family(ABC):
     # Regex substitutions, applied in order, that turn a stored tensor's name into its name in our model.
     tensor_renames: ClassVar[Mapping[str, str]]
 
+    budget: Budget | None = None  # None where the family itself limits a picture's size
     spec: DecoderSpec
     tower_spec: TowerSpec
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from workbench.cautions import caution
-from workbench.errors import InputError
-from workbench.media import Budget, MediaOptions
+from workbench.errors import ContextLengthError, InputError
+from workbench.media import MediaOptions
 from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
 from workbench.models.tokenizer import Tokenizer
@@ -19,10 +19,6 @@ from workbench.runtime.query import Chat, Query
 DEFAULT_MEDIA_LIMIT = 4096  # of each kind in one prompt
 # A video's default size leaves this much of the context for the answer.
 _ANSWER_TOKENS = 512
-
-
-class ContextLengthError(InputError):
-    """The prompt leaves no room for an answer."""
 
 
 @dataclass(frozen=True)
@@ -116,7 +112,7 @@ class PromptBuilder:
 
     def _check_enlargement(self, options: MediaOptions) -> None:
         """Refuse a least area that cannot fit, since enlarging a picture to it could take gigabytes."""
-        budget: Budget | None = getattr(self.family, "budget", None)  # the others limit the size themselves
+        budget = self.family.budget
         if budget is None or options.min_pixels is None or options.resized_height:
             return
         if (tokens := options.min_pixels // budget.factor**2) >= self.context:

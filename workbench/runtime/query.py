@@ -150,6 +150,7 @@ class Query:
 
     def with_settings(self, settings: Mapping[str, Any]) -> Query:
         """The same query under other sampling or media settings, which win over each item's own."""
+        limits.check_nesting("A setting", settings)
         check_names("setting", settings, SAMPLING_NAMES + MEDIA_NAMES)
         new = MediaOptions(**{name: value for name, value in settings.items() if name in MEDIA_NAMES})
         sampling = {name: value for name, value in settings.items() if name in SAMPLING_NAMES}

@@ -8,8 +8,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from workbench.errors import EngineError, InputError
-from workbench.runtime.prompting import ContextLengthError
+from workbench.errors import ContextLengthError, EngineError, InputError
 
 log = logging.getLogger("workbench.server")
 

@@ -168,7 +168,7 @@ def _decoding(name: str) -> Iterator[None]:
         raise
     except Image.DecompressionBombError as error:
         raise InputError(f"{name}: {error} Scale it down, or raise PIL.Image.MAX_IMAGE_PIXELS.") from error
-    except (*_DECODE_ERRORS, AssertionError) as error:
+    except (*_DECODE_ERRORS, AssertionError, AttributeError) as error:  # those two, for a closed picture
         raise InputError(
             f"{name} cannot be decoded ({error}). If it is damaged, cut short or closed, get it again. "
             "If it opens elsewhere, save it as PNG."

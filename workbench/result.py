@@ -20,6 +20,8 @@ from workbench.inspect.compare.verify import verify
 from workbench.inspect.compare.verify_report import Verification
 from workbench.inspect.edits.rerun import control, rerun
 from workbench.inspect.edits.scan import Scan, scan
+from workbench.inspect.gradients.objective import Objective
+from workbench.inspect.gradients.tensors import gradients
 from workbench.inspect.layout import Layout, backdrops, layout_of
 from workbench.inspect.selection import Selection, layer_or_layers, media_of, select_media
 from workbench.inspect.selector import TextTokens, Tokens
@@ -230,6 +232,28 @@ class Result:
         With of="prompt" or of="answer", `tokens` counts, or finds its word, in that part alone.
         """
         return activations(self._run, site, layer, tokens, of, media_of(tokens, media), spatial)
+
+    @layer_or_layers
+    def gradients(
+        self,
+        site: str,
+        layer: Selection = None,
+        tokens: Tokens = None,
+        token: TextTokens = None,
+        answer: str | None = None,
+        against: str | None = None,
+        *,
+        of: str | None = None,
+        media: int | None = None,
+        spatial: bool = False,
+    ) -> Tensor:
+        """d score / d activations: float32, in the shape of `activations`, or of `pixels` at "pixels".
+
+        The score is the summed logprob of the answer, or of `answer`, less that of `against`. `token`
+        narrows it to a word or some tokens. See docs/gradients.md.
+        """
+        objective = Objective.parse(self._run, token, answer, against)
+        return gradients(self._run, site, layer, tokens, objective, of, media_of(tokens, media), spatial)
 
     @property
     def captured(self) -> dict[str, Tensor]:

@@ -60,9 +60,9 @@ def room() -> int:
 def check_fits(what: str, nbytes: int, remedy: str) -> None:
     if nbytes > (limit := room()):
         raise InputError(
-            f"{what} would take {_size(nbytes)}, and there is room for {_size(limit)}: {remedy}."
+            f"{what} would take {format_size(nbytes)}, and there is room for {format_size(limit)}: {remedy}."
         )
 
 
-def _size(nbytes: int) -> str:
+def format_size(nbytes: int) -> str:
     return f"{nbytes / 1e9:,.1f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.1f} MB"

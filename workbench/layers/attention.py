@@ -26,6 +26,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layer: int, step: Step) -> Tensor:
     for entry in step.tapped:
         if "pattern" in entry.tapper.sites:
             _tap_pattern(q[entry.rows], out[entry.rows], layer, step, entry)
+            out = entry.tapper.mixed("pattern", layer, out, v, entry.indices, [len(v)])
     return out
 
 

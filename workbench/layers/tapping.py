@@ -1,6 +1,6 @@
 """Carry out one request's taps on the rows that pass a site."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -52,6 +52,22 @@ class Tapper:
             if isinstance(tap, Capture) and len(rows := tap.rows_among(indices)):
                 self.record(tap, layer, x[torch.from_numpy(rows)], indices[rows])
         return x
+
+    def mixed(
+        self,
+        site: str,
+        layer: int,
+        out: Tensor,
+        values: Tensor,
+        indices: np.ndarray,
+        lengths: Sequence[int],
+        media: int = 0,
+    ) -> Tensor:
+        """Attention has mixed `values` into `out`, within runs of these lengths. Returns the `out` to use.
+
+        The probabilities are never stored, so a pass for gradients takes theirs from this place.
+        """
+        return out
 
     def knockouts(self, layer: int) -> list[Knockout]:
         return [tap for tap in self.at("pattern", layer) if isinstance(tap, Knockout)]

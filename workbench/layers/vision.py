@@ -73,9 +73,13 @@ def attend_within(
     if angles is not None:
         q, k = state.ops.rotary(q, k, *angles)
     scale = q.shape[-1] ** -0.5
+    out = state.ops.varlen_attention(q, k, v, segments, scale)
     if state.tapper is not None:
         _record_pattern(q, k, segments, scale, layer, state, state.tapper)
-    return state.ops.varlen_attention(q, k, v, segments, scale).flatten(1)
+        out = state.tapper.mixed(
+            "vision.pattern", layer, out, v, state.patches, segments.lengths, state.media
+        )
+    return out.flatten(1)
 
 
 def _record_pattern(

@@ -28,15 +28,19 @@ def activations(
     check_names("site", [site], SITES)
     layers = layers_at(run.runtime.family, site, layer)
     media = select_media(run.prompt, media) if media else 0
-    if check_bool("spatial", spatial):
-        if plain(tokens) not in (None, "picture") or of not in (None, "prompt"):
-            given = f"of={of!r}" if tokens is None else f"tokens={tokens!r}"
-            raise InputError(f"spatial=True takes a whole picture, not {given}: leave one out.")
-        rows = _spatial_rows(run, site, select_media(run.prompt, media))
-    else:
-        rows = find_rows(run, site, tokens, of, media)
+    rows = choose_rows(run, site, tokens, of, media, spatial)
     values = read(run, site, layers, rows.ravel(), media).unflatten(1, rows.shape)
     return values if is_several(layer) and site not in LAYERLESS_SITES else values[0]
+
+
+def choose_rows(run: Run, site: str, tokens: Tokens, of: str | None, media: int, spatial: bool) -> np.ndarray:
+    """The rows that `tokens` names, or with `spatial` one picture's, in the shape of its grid."""
+    if not check_bool("spatial", spatial):
+        return find_rows(run, site, tokens, of, media)
+    if plain(tokens) not in (None, "picture") or of not in (None, "prompt"):
+        given = f"of={of!r}" if tokens is None else f"tokens={tokens!r}"
+        raise InputError(f"spatial=True takes a whole picture, not {given}: leave one out.")
+    return _spatial_rows(run, site, select_media(run.prompt, media))
 
 
 def find_rows(run: Run, site: str, tokens: Tokens, of: str | None, media: int) -> np.ndarray:

@@ -135,7 +135,7 @@ def _error(name: str, function: Callable[..., Any], arguments: Arguments) -> flo
     for got, want in zip(outputs(function, arguments), expected, strict=True):
         if got.shape != want.shape:
             raise ValueError(f"the result has shape {tuple(got.shape)}, not {tuple(want.shape)}")
-        if name.startswith("delta"):  # One head's values can all be near zero, so its token sets the scale.
+        if name in ("causal_conv", "delta_rule", "delta_rows"):  # Here one row can be all zeros, or nearly.
             got, want = got.flatten(1), want.flatten(1)
         share = (got.cpu().float() - want).abs() / want.abs().amax(-1, keepdim=True)
         worst = max(worst, float(share.nan_to_num(math.inf, math.inf).max()))

@@ -46,7 +46,13 @@ class Cell:
 
     @property
     def expected_box(self) -> tuple[float, ...] | None:
-        return _tuples(self._record.get("expected_box"))
+        """The true box, or the first of several."""
+        return next(iter(self.expected_boxes), None)
+
+    @property
+    def expected_boxes(self) -> list[tuple[float, ...]]:
+        saved = _tuples(self._record.get("expected_boxes") or self._record.get("expected_box") or [])
+        return [saved] if saved and not isinstance(saved[0], tuple) else list(saved)
 
     @property
     def columns(self) -> dict[str, Any]:

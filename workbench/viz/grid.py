@@ -20,6 +20,8 @@ from workbench.viz.canvas import INK, WHITE, Color, Segment, stroke
 Labels = Sequence[tuple[str, str]]  # names with their values
 
 _SIDE = 480  # about twice what is shown, for dense screens and print
+_RIGHT_OR_WRONG = ("exact_match", "accuracy", "contains", "yes_no", "choice", "relaxed", "pointing")
+_GRADED = ("IoU", "vqa", "anls", "box_f1")
 _SPECIAL_TOKEN = re.compile(r"(<\|\w+\|>)")
 
 
@@ -46,9 +48,9 @@ def marked(
     picture: Image.Image,
     size: tuple[int, int],
     regions: Sequence[Box | Point],
-    expected: Sequence[float] | None = None,
+    expected: Sequence[Sequence[float]] = (),
 ) -> Markup:
-    """A thumbnail with regions given in pixels of `size`, and the expected box dashed.
+    """A thumbnail with regions given in pixels of `size`, and the expected boxes dashed.
 
     Labels would be too small to read, and the answer beneath names the regions.
     """
@@ -67,8 +69,8 @@ def marked(
         stroke(canvas, segments, width + 2.5, WHITE)
         stroke(canvas, segments, width, color)
 
-    if expected is not None:
-        draw([dash for segment in outline(expected) for dash in _dashes(segment)], 2, INK)
+    for box in expected:
+        draw([dash for segment in outline(box) for dash in _dashes(segment)], 2, INK)
     colors = dict(zip(dict.fromkeys(region.label for region in regions), cycle(PALETTE)))
     for region in regions:
         if isinstance(region, Point):
@@ -138,9 +140,11 @@ def _tile(tile: Tile) -> Markup:
 
 def _score(name: str, value: float) -> Markup:
     """Only the built-in scores have a known good side."""
-    tone = (" wb-right" if value >= 0.5 else " wb-wrong") * (name in ("IoU", "exact_match", "accuracy"))
+    tone = (" wb-right" if value >= 0.5 else " wb-wrong") * (name in (*_RIGHT_OR_WRONG, *_GRADED))
     if name in ("exact_match", "accuracy"):
         text = "✓ right" if value else "✗ wrong"
+    elif name in _RIGHT_OR_WRONG and value in (0, 1):
+        text = f"{'✓' if value else '✗'} {name}"
     else:
         text = f"{name} {value:.2f}" if name == "IoU" else f"{name} {value:.3g}"
     return Markup('<span class="wb-score{}">{}</span> ').format(tone, _text(text))

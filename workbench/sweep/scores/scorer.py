@@ -2,85 +2,87 @@
 
 import inspect
 import math
-import unicodedata
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from workbench.errors import InputError, unknown_name
-from workbench.grounding import iou
 from workbench.sweep.cell import Cell
+from workbench.sweep.scores import regions, text
 from workbench.sweep.storage.saved import SavedRun
 
 Score = Callable[[Cell], Any]
 
-_OVERHANG = 0.05  # of a side: annotators often draw a little past the edge
+
+def accepted_answers(expected: Any) -> list[str]:
+    listed = [] if expected is None else expected if isinstance(expected, list) else [expected]
+    return [str(int(v) if isinstance(v, float) and v.is_integer() else v).strip() for v in listed]
 
 
-def exact_match(cell: Cell) -> bool | None:
-    """Apart from letter case, spacing and a final full stop."""
-    if cell.expected is None:
-        return None
-    accepted = [cell.expected] if isinstance(cell.expected, str) else cell.expected
-    return _normal(cell.final_text) in map(_normal, accepted)
+def _of_text(rule: Callable[[str, list[str]], Any]) -> Score:
+    def score(cell: Cell) -> Any:
+        accepted = accepted_answers(cell.expected)
+        return rule(cell.final_text.strip(), accepted) if accepted else None
+
+    return score
 
 
-def first_box_iou(cell: Cell) -> float | None:
-    """Only the first box counts, so that guessing many earns nothing."""
-    if cell.expected_box is None:
-        return None
-    return iou(cell.boxes[0], cell.expected_box) if cell.boxes else 0.0
+def _of_regions(rule: Score) -> Score:
+    return lambda cell: rule(cell) if cell.expected_boxes else None
 
 
-def accuracy(cell: Cell) -> bool | None:
-    overlap = first_box_iou(cell)
-    return None if overlap is None else overlap >= 0.5
+def _choice(cell: Cell) -> Any:
+    return _of_text(lambda answer, accepted: text.choice(answer, accepted, _options(cell)))(cell)
 
 
-BUILT_IN: dict[str, Score] = {"exact_match": exact_match, "iou": first_box_iou, "accuracy": accuracy}
+def _options(cell: Cell) -> list[str]:
+    options = cell.columns.get("options")
+    return [str(option) for option in options] if isinstance(options, list) else []
 
 
-def box_notes(run: SavedRun) -> list[str]:
-    """Sentences on boxes that cannot be scored as they were meant."""
-    return [*_unread_coordinates(run), *_expected_outside(run)]
+_TEXT_RULES = (text.exact_match, text.contains, text.yes_no, text.vqa, text.anls, text.relaxed)
+_OF_REGIONS = {
+    "iou": _of_regions(regions.first_box_iou),
+    "accuracy": _of_regions(regions.accuracy),
+    "box_f1": _of_regions(regions.box_f1),
+    "pointing": _of_regions(regions.pointing),
+}
+BUILT_IN: dict[str, Score] = {
+    **{rule.__name__: _of_text(rule) for rule in _TEXT_RULES},
+    "choice": _choice,
+    **_OF_REGIONS,
+}
+# Where one of the first three applies, it says more than the others, and a sweep's first score is its default.
+_DEFAULTS: dict[str, Score] = {
+    "choice": lambda cell: _choice(cell) if _options(cell) else None,
+    "pointing": lambda cell: BUILT_IN["pointing"](cell) if cell.points and not cell.boxes else None,
+    "box_f1": lambda cell: regions.box_f1(cell) if len(cell.expected_boxes) > 1 else None,
+    **{name: BUILT_IN[name] for name in ("exact_match", "iou", "accuracy")},
+}
 
 
-def _unread_coordinates(run: SavedRun) -> list[str]:
-    found = [warning for record in run.records if (warning := record.get("answer", {}).get("box_warning"))]
-    if not found:
-        return []
-    return [f"Boxes may be missing from {len(found):,} of {len(run.records):,} cells. The first: {found[0]}"]
+def complete_default_scores(run: SavedRun) -> None:
+    """Give every cell with an expected box the default scores that only some of the cells called for.
 
-
-def _expected_outside(run: SavedRun) -> list[str]:
-    """A sentence if expected boxes leave their pictures, as those in other units than pixels do."""
-    found = {}
-    for record in run.records:
-        if (
-            "answer" in record
-            and "expected_box" in record
-            and (media := record["answer"]["settings"]["media"])
-        ):
-            size, box = media[-1]["source_size"], record["expected_box"]
-            if any(edge > side * (1 + _OVERHANG) for edge, side in zip(box[2:], size)):
-                found[record["row"]] = "({:g}, {:g}, {:g}, {:g}) on {}x{}".format(*box, *size)
-    if not found:
-        return []
-    row, first = next(iter(found.items()))
-    more = f", and so do {len(found) - 1:,} more" if len(found) > 1 else ""
-    return [
-        f"The expected box of row {row} reaches past its picture{more}: {first}. "
-        "Write pixels of the upright original, not thousandths."
-    ]
+    Otherwise an answer with no point would be left out of the mean of `pointing`, and not count as a miss.
+    """
+    boxed = [record for record in run.records if {"iou", "accuracy"} <= record.get("scores", {}).keys()]
+    for name in "box_f1", "pointing":
+        if any(name in record["scores"] for record in boxed):
+            for record in boxed:
+                if name not in record["scores"] and (cell := Cell(record, run.folder)).expected_boxes:
+                    record["scores"] = {name: float(BUILT_IN[name](cell)), **record["scores"]}
 
 
 class Scorer:
     """Reads `score=`: a name, a function, a list of them, or a dict from column name to one."""
 
     def __init__(self, score: Any) -> None:
-        self.required = set[str]()
+        self._built_in: list[str] = []
         self._warned = set[str]()
-        self._scores = dict(BUILT_IN) if score is None else {}
+        self._scores = dict(_DEFAULTS) if score is None else {}
+        if isinstance(score, str):
+            score = [name.strip() for name in score.split(",")]  # as a flag or a magic lists them
         listed = [] if score is None else score if isinstance(score, list | tuple) else [score]
         for name, entry in score.items() if isinstance(score, Mapping) else [(_name(e), e) for e in listed]:
             if name in self._scores:
@@ -89,7 +91,33 @@ class Scorer:
                 )
             self._scores[str(name)] = _function(entry)
             if isinstance(entry, str):
-                self.required.add("expected" if entry == "exact_match" else "expected_box")
+                self._built_in.append(entry)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._scores)
+
+    def check(self, cells: Iterable[Cell]) -> None:
+        """Refuse a named score that none of these cells could get. They need no answers yet."""
+        cells = list(cells) if self._built_in else []
+        answers = [accepted for cell in cells if (accepted := accepted_answers(cell.expected))]
+        for name in self._built_in:
+            if name in _OF_REGIONS:
+                missing = None if any(cell.expected_boxes for cell in cells) else "box"
+            elif name == "yes_no":
+                missing = None if set(map(text.expects_yes, answers)) - {None} else "answer of yes or no"
+            else:
+                missing = None if answers else "answer"
+            if missing:
+                raise InputError(
+                    f"score={name!r} needs an expected {missing}: give expected=, or a dataset that has one."
+                )
+            if name == "vqa" and (few := sum(len(accepted) < 4 for accepted in answers)):
+                warnings.warn(
+                    f"{few:,} cells have fewer than four expected answers, so their 'vqa' score cannot reach "
+                    "1. List each person's answer, repeats included, or use 'exact_match'.",
+                    stacklevel=3,
+                )
 
     def __call__(self, cell: Cell) -> dict[str, float]:
         scores = {}
@@ -125,7 +153,3 @@ def _function(entry: Any) -> Score:
             f"score={entry!r}: give a function of one cell, as in lambda cell: cell.expected in cell.text."
         ) from None
     return entry
-
-
-def _normal(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", text).casefold().split()).rstrip(".。")

@@ -1,4 +1,4 @@
-"""Choose what a sweep's grid, page and plots show. `viz` draws them."""
+"""Choose what a sweep's grid and page show. `viz` draws them."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from markupsafe import Markup
 
@@ -15,30 +14,15 @@ from workbench.checks import check_int, check_names
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.sweep.cell import Cell
-from workbench.sweep.scores.scorer import BUILT_IN
+from workbench.sweep.scores.scorer import accepted_answers
 from workbench.sweep.storage.folder import Record
+from workbench.sweep.views import curves, statistics
+from workbench.sweep.views.labels import BUDGETS, TITLES, shown
 from workbench.sweep.views.table import AVERAGED, Table
 from workbench.viz import grid, html
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_BUDGETS = ("max_pixels", "total_pixels", "min_pixels", "nframes", "fps", "max_frames")
 _MAX_COLUMNS = 5
-_MAX_LINES = 12
 _MAX_MEANS = 40
-_TITLES = {
-    "iou": "IoU",
-    "accuracy": "Accuracy at IoU 0.5",
-    "exact_match": "Exact match",
-    "answer_tokens": "Answer tokens",
-    "image_tokens": "Image tokens",
-    "prompt_tokens": "Prompt tokens",
-    "logprob": "Log-probability of the answer",
-    "seconds": "Seconds",
-    "cells": "Cells",
-    "failed": "Failed",
-}
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,13 +70,14 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
     if len(cells) < len(table.cells):
         more = "grid(limit=None), to_html(path) and df have all"
         notes = [*notes, f"These are {len(cells):,} of {len(table.cells):,} cells: {more}."]
-    labelled = [[(name, _shown(table, name, value)) for name, value in zip(across, key)] for key in headings]
+    labelled = [[(name, shown(table, name, value)) for name, value in zip(across, key)] for key in headings]
     fixed = {name: table.places[0].get(name) for name in table.asked if name not in table.varied}
     question = fixed.pop("prompt", None) if "row" not in table.axes else None
-    facts = {name: _shown(table, name, value) for name, value in fixed.items() if value is not None}
-    models = " · ".join(_shown(table, "model", name) for name in table.names)
+    facts = {name: shown(table, name, value) for name, value in fixed.items() if value is not None}
+    models = " · ".join(shown(table, "model", name) for name in table.names)
     parts: list[str] = [grid.heading(question or _shape(table), {"model": models, **facts})]
-    if table.scores and set(table.varied) & set(AVERAGED):
+    # The mean of cells that were picked by their score would mislead.
+    if table.scores and set(table.varied) & set(AVERAGED) and len(table.cells) == table.total:
         parts.append(_summary(table))
     return [*parts, grid.answers(labelled, bands), grid.notes(notes)]
 
@@ -100,10 +85,11 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
 def page(table: Table, notes: Sequence[str], columns: Any) -> str:
     heading, *parts = overview(table, notes, columns, None)
     compared = [name for name in table.varied if name not in AVERAGED]
-    if table.scores and compared and len(_lines(table, _default_x(table))) <= _MAX_LINES:
+    scored = [name for name in table.scores.values() if any(name in row for row in table.rows)]
+    if scored and compared and len(curves.lines(table, curves.default_x(table))) <= curves.MAX_LINES:
         from workbench.viz.plots import as_picture
 
-        figures = [as_picture(plot(table, score, None)) for score in list(table.scores.values())[:2]]
+        figures = [as_picture(curves.plot(table, score, None)) for score in scored[:2]]
         parts.insert(len(parts) - 2, grid.figures(figures))
     parts += [
         grid.notes([_origin(run.header, session) for session in run.header["sessions"]]) for run in table.runs
@@ -121,75 +107,16 @@ def _origin(header: Record, session: Record) -> str:
     )
 
 
-def plot(table: Table, y: str | None, x: str | None) -> Figure:
-    from workbench.viz.plots import Series, line_plot
-
-    numeric = {name for row in table.rows for name, value in row.items() if isinstance(value, int | float)}
-    if not table.varied or not any(row["error"] is None for row in table.rows):
-        raise InputError("There is nothing to plot: a plot needs answers, and an axis of two values or more.")
-    y, x = y or next(iter(table.scores.values()), "logprob"), x or _default_x(table)
-    check_names("column of numbers", [y], numeric)
-    check_names("axis", [x], [*table.axes, "image_tokens"])
-    # The tokens differ from picture to picture, so each budget stands at its mean.
-    axis = _default_x(table) if x == "image_tokens" else x
-    lines = _lines(table, axis)
-    if len(lines) > _MAX_LINES:
-        raise InputError(f"The other axes make {len(lines)} lines, too many to read: plot from summary().")
-    values = table.values(axis)
-    on_scale = x == "image_tokens" or all(type(value) in (int, float) for value in values)
-    series = []
-    for label, rows in lines.items():
-        points: dict[Any, list[dict[str, Any]]] = defaultdict(list)
-        for row in rows:
-            if row.get(y) is not None:
-                points[row.get(axis)].append(row)
-        samples = {}
-        for value, found in points.items():
-            by_seed: dict[Any, list[float]] = defaultdict(list)
-            for row in found:
-                by_seed[row["seed"] if "seed" in table.varied else None].append(row[y])
-            at = fmean(row[x] for row in found) if x != axis else value if on_scale else values.index(value)
-            samples[value] = (at, [fmean(scores) for scores in by_seed.values()])
-        series.append(Series(label, sorted(samples.values())))
-    ticks = {v if on_scale else i: _shown(table, axis, v) for i, v in enumerate(values)}
-    if x != axis:
-        ticks = {at: f"{at:,.0f}" for line in series for at, _ in line.points}
-    seeds = len(table.values("seed")) if "seed" in table.varied and axis != "seed" else 0
-    caption = f"Mean and range over {seeds} seeds" if seeds else ""
-    return line_plot(
-        series,
-        ticks,
-        _TITLES.get(x, x),
-        _TITLES.get(y, y),
-        caption,
-        categories=not on_scale,
-        unit=y in BUILT_IN,
-    )
-
-
-def _default_x(table: Table) -> str:
-    compared = [name for name in table.varied if name not in AVERAGED]
-    numeric = [name for name in compared if isinstance(table.values(name)[0], int | float)]
-    return next(name for name in (*_BUDGETS, *numeric, *compared, *table.varied) if name in table.varied)
-
-
-def _lines(table: Table, x: str) -> dict[str, list[dict[str, Any]]]:
-    others = [name for name in table.varied if name != x and name not in AVERAGED]
-    lines = defaultdict(list)
-    for row in table.rows:
-        shown = {name: _shown(table, name, row.get(name)) for name in others}
-        lines[", ".join(v if k in ("model", "prompt") else f"{k} {v}" for k, v in shown.items())].append(row)
-    return lines
-
-
 def _across(table: Table, columns: Any) -> list[str]:
     """By default the models or budgets, then whichever other settings still fit."""
     if columns is not None:
         names = [columns] if isinstance(columns, str) else list(columns)
         check_names("axis", names, table.axes)
         return names
+    if list(table.picked) != sorted(table.picked):
+        return []  # ranked cells are read from the top down
     settings = [name for name in table.varied if name not in ("row", "media", "prompt")]
-    settings.sort(key=lambda name: (name != "model", name not in _BUDGETS, name == "seed"))
+    settings.sort(key=lambda name: (name != "model", name not in BUDGETS, name == "seed"))
     names = []
     for name in settings or [name for name in ("prompt", "media") if name in table.varied][:1]:
         if math.prod(len(table.values(axis)) for axis in (*names, name)) <= _MAX_COLUMNS + (not names):
@@ -209,16 +136,15 @@ def _subject(table: Table, index: int, across: Sequence[str]) -> tuple[Any, ...]
 def _row_labels(
     table: Table, place: dict[str, Any], cell: Cell, down: Sequence[str], across: Sequence[str]
 ) -> list[tuple[str, str]]:
-    labels = [(name, _shown(table, name, place.get(name))) for name in down if name not in ("row", "prompt")]
+    labels = [(name, shown(table, name, place.get(name))) for name in down if name not in ("row", "prompt")]
     if "row" in table.axes and "row" not in across:
-        labels.insert(0, (f"row {place['row']}", _shown(table, "media", place["media"])))
+        labels.insert(0, (f"row {place['row']}", shown(table, "media", place["media"])))
     if "prompt" not in across and ("prompt" in down or "row" in table.axes):
         labels.insert(
             int(bool(labels) and ("row" in table.axes or "media" in down)), ("prompt", cell.question)
         )
     if cell.expected is not None and "row" not in across:
-        accepted = [cell.expected] if isinstance(cell.expected, str) else cell.expected
-        labels.append(("expected", " | ".join(dict.fromkeys(accepted))))
+        labels.append(("expected", " | ".join(dict.fromkeys(accepted_answers(cell.expected)))))
     return labels
 
 
@@ -244,27 +170,33 @@ def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
             if frames := cell._marked_frames():
                 picture, seconds, regions = frames[0]
                 tile = replace(tile, facts=[f"at {seconds:.2f} s (1 of {timed} marked frames)", *facts])
-        return replace(tile, picture=grid.marked(picture, cell._source_size, regions, cell.expected_box))
+        return replace(tile, picture=grid.marked(picture, cell._source_size, regions, cell.expected_boxes))
     return tile
 
 
 def _summary(table: Table) -> Markup:
-    frame = table.summary(None)
-    if not frame["failed"].any():
-        del frame["failed"]
+    frame = statistics.summary(table, None)
+    scores = [*table.scores.values(), *statistics.pope_measures(table)]
+    hidden = {f"{name}_{end}" for name in scores for end in ("low", "high")}
+    hidden |= set() if frame["failed"].any() else {"failed"}
+    columns = [name for name in frame.columns if name not in hidden]
     digits = {"image_tokens": 0, "answer_tokens": 1, "seconds": 2, "cells": 0, "failed": 0}
-    digits |= dict.fromkeys(table.scores.values(), 3)
+    digits |= dict.fromkeys(scores, 3)
 
-    def shown(name: str, value: Any) -> str:
-        if value is None or str(value) in ("nan", "<NA>"):
+    def text(name: str, row: dict[Any, Any]) -> str:
+        if (value := row[name]) is None or str(value) in ("nan", "<NA>"):
             return "" if name in digits else "default"
-        return f"{value:,.{digits[name]}f}" if name in digits else _shown(table, name, value)
+        if name in scores and not math.isnan(low := row[f"{name}_low"]):
+            return f"{value:,.3f} [{low:,.3f}, {row[f'{name}_high']:,.3f}]"
+        return f"{value:,.{digits[name]}f}" if name in digits else shown(table, name, value)
 
-    rows = [[shown(*pair) for pair in row.items()] for row in frame.head(_MAX_MEANS).to_dict("records")]
+    rows = [[text(name, row) for name in columns] for row in frame.head(_MAX_MEANS).to_dict("records")]
     more = [f"These are {len(rows)} of {len(frame):,} settings: summary() has all."] * (
         len(rows) < len(frame)
     )
-    return html.table([_TITLES.get(name, name) for name in frame.columns], rows) + grid.notes(more)
+    if frame[[f"{name}_low" for name in scores]].notna().any(axis=None):
+        more.append(f"In brackets are 95% intervals over {statistics.resampled(table)}.")
+    return html.table([TITLES.get(name, name) for name in columns], rows) + grid.notes(more)
 
 
 def _shape(table: Table) -> str:
@@ -277,15 +209,3 @@ _PLURALS = {
     "max_pixels": "pixel budgets",
     "fps": "frame rates",
 }
-
-
-def _shown(table: Table, name: str, value: Any) -> str:
-    if value is None:
-        return "none" if name == "media" else "default"
-    if name in ("media", "model"):
-        return table.short_names[name][value]
-    if isinstance(value, bool) or name == "seed":
-        return str(value)
-    if isinstance(value, int | float):
-        return f"{int(value):,}" if value == int(value) else f"{value:.6g}"
-    return repr(value) if name == "stop" else str(value)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cached_property
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
-from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.sweep.storage.folder import Record
 from workbench.sweep.storage.saved import MEASURES, SavedRun, coordinates, measures
@@ -21,7 +20,10 @@ _OWN = ("model", "row", "media", "prompt", "question", "seed", "text", "expected
 
 
 class Table:
-    def __init__(self, runs: Sequence[SavedRun], names: Sequence[str] | None) -> None:
+    def __init__(
+        self, runs: Sequence[SavedRun], names: Sequence[str] | None, picked: Sequence[int] | None = None
+    ) -> None:
+        """`picked` keeps only these of the runs' cells, in this order. The columns stay those of the whole."""
         self.runs = runs
         self._values: dict[str, list[Any]] = {}
         self.names = _names(runs) if names is None else list(names)
@@ -39,6 +41,10 @@ class Table:
             # What each run held fixed is an axis too, if they held it at different values.
             fixed = [*([] if "row" in self.axes else ["media"]), *self.asked]
             self.axes = _union([["model"], self.axes, [name for name in fixed if len(self.values(name)) > 1]])
+        self.total = len(self.cells)
+        self.picked = range(self.total) if picked is None else picked
+        self.cells, self.places = [self.cells[i] for i in self.picked], [self.places[i] for i in self.picked]
+        self._values.clear()
 
     def values(self, name: str) -> list[Any]:
         if name not in self._values:
@@ -60,9 +66,17 @@ class Table:
         return [name for name in self.axes if len(self.values(name)) > 1]
 
     @cached_property
+    def pictures(self) -> list[Hashable]:
+        """What each cell asks about: its media's content, or its row if it is text alone."""
+        return [
+            tuple(item.get("sha256", item["name"]) for item in record["media"]) or record["row"]
+            for _, record in self.cells
+        ]
+
+    @cached_property
     def scores(self) -> dict[str, str]:
         """The column of each score."""
-        names = _union(record.get("scores", {}) for _, record in self.cells)
+        names = _union(record.get("scores", {}) for run in self.runs for record in run.records)
         return {name: f"score_{name}" if name in (*_OWN, *MEASURES, *self.asked) else name for name in names}
 
     @cached_property
@@ -88,16 +102,10 @@ class Table:
                 frame[name] = pd.Series(values, dtype=object if wide else "Int64")
         return frame
 
-    def summary(self, by: str | Sequence[str] | None) -> pd.DataFrame:
-        frame = self.frame()
-        default = [name for name in self.varied if name not in AVERAGED] or ["model"]
-        keys = default if by is None else [by] if isinstance(by, str) else list(by)
-        check_names("column", keys, frame.columns)
-        averaged = [*self.scores.values(), "image_tokens", "answer_tokens", "seconds"]
-        means = {name: (name, "mean") for name in averaged if name not in keys}
-        frame = frame.astype(dict.fromkeys(means, float))
-        groups = frame.groupby(keys or default, sort=False, dropna=False)
-        return groups.agg(cells=("model", "size"), failed=("error", "count"), **means).reset_index()
+    def first_score(self) -> str:
+        if not self.scores:
+            raise InputError("The sweep has no scores: add one with evaluate(), or name a column as score=.")
+        return next(iter(self.scores.values()))
 
     def _row(self, place: dict[str, Any], record: Record, taken: set[str]) -> dict[str, Any]:
         answer = record.get("answer", {})

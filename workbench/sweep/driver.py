@@ -16,7 +16,8 @@ from workbench.sweep.cell import Cell
 from workbench.sweep.executors.local import answer_all
 from workbench.sweep.plan import Task, plan_sweep
 from workbench.sweep.results import Sweep
-from workbench.sweep.scores.scorer import Scorer, box_notes
+from workbench.sweep.scores.notes import box_notes, yes_no_notes
+from workbench.sweep.scores.scorer import Scorer
 from workbench.sweep.storage.folder import Record, RunFolder, Scratch
 from workbench.sweep.storage.provenance import describe_capture, describe_model, describe_session
 from workbench.sweep.storage.records import LiveCell
@@ -54,10 +55,7 @@ def run_sweep(
     runtime.engine.check_open()
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
     axes, planned = plan_sweep(media, prompt, dataset, expected, settings)
-    for needed in scorer.required:
-        if not any(needed in task.record for task in planned):
-            what = needed.replace("_", " ") if "_" in needed else "expected answer"
-            raise InputError(f"score={score!r} needs an {what}: give expected=, or a dataset that has one.")
+    scorer.check(Cell(task.record, folder) for task in planned)
     header: Record = {
         "model": describe_model(runtime),
         "axes": axes,
@@ -113,6 +111,6 @@ def run_sweep(
     run = SavedRun(folder, folder.read_header(), ordered, cell)
     if errors:
         warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
-    for message in *box_notes(run), *axes_without_effect(run):
+    for message in *box_notes(run), *yes_no_notes(run), *axes_without_effect(run):
         warnings.warn(message, stacklevel=3)
     return Sweep([run])

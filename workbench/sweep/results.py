@@ -36,7 +36,10 @@ class Sweep(Sequence[Cell]):
     """The cells of one run, or of several that were joined. `s[i]` is the cell in row i of `s.df`."""
 
     def __init__(
-        self, runs: Sequence[SavedRun], names: Sequence[str] | None = None, picked: Sequence[int] | None = None
+        self,
+        runs: Sequence[SavedRun],
+        names: Sequence[str] | None = None,
+        picked: Sequence[int] | None = None,
     ) -> None:
         self._runs = list(runs)
         for run in runs:
@@ -78,7 +81,9 @@ class Sweep(Sequence[Cell]):
         """Mean scores with 95% intervals, tokens and seconds for each setting. See docs/scores.md."""
         return statistics.summary(self._table, by)
 
-    def compare(self, axis: str, score: str | None = None, by: str | Sequence[str] | None = None) -> pd.DataFrame:
+    def compare(
+        self, axis: str, score: str | None = None, by: str | Sequence[str] | None = None
+    ) -> pd.DataFrame:
         """Each other value of `axis` against its first: the paired difference, its 95% interval, and p.
 
         A pair in which either cell failed or has no score is left out, and counted under "dropped". "p" and
@@ -112,7 +117,12 @@ class Sweep(Sequence[Cell]):
         return views.Html(views.overview(self._table, self.notes, columns, limit))
 
     def plot(
-        self, y: str | None = None, x: str | None = None, *, ax: Axes | None = None, width: float | None = None
+        self,
+        y: str | None = None,
+        x: str | None = None,
+        *,
+        ax: Axes | None = None,
+        width: float | None = None,
     ) -> Figure:
         """A column's mean and 95% interval against an axis, "image_tokens" or "seconds".
 
@@ -139,7 +149,7 @@ class Sweep(Sequence[Cell]):
         return write_text(path, views.page(self._table, self.notes, columns))
 
     def to_coco(self, path: str | os.PathLike[str]) -> Path:
-        """Write the boxes for pycocotools' `loadRes`. Each one's score is the probability of its coordinates."""
+        """Write the boxes for pycocotools' `loadRes`. A box's score is its probability."""
         return write_coco(list(self), path)
 
     def __len__(self) -> int:
@@ -166,7 +176,9 @@ class Sweep(Sequence[Cell]):
     def _where(self, mask: Any) -> Iterable[int]:
         import pandas as pd
 
-        flags = pd.Series(mask).sort_index() if np.ndim(mask) == 1 else None  # a sorted table keeps its labels
+        flags = (
+            pd.Series(mask).sort_index() if np.ndim(mask) == 1 else None
+        )  # a sorted table keeps its labels
         if (
             flags is None
             or list(flags.index) != list(range(len(self)))

@@ -62,15 +62,15 @@ def test_csv_guards_formulas_and_loses_no_text(hostile, tmp_path):
     assert (table[0]["'=column"], table[0][HOSTILE[0]]) == ("'=1+1", "-1.0")
 
 
-def test_the_plot_shows_the_mean_and_range_over_seeds(shapes, rows):
+def test_the_plot_shows_the_means_and_their_intervals(shapes, rows):
     sweep = shapes.sweep(dataset=rows, max_pixels=BUDGETS, seed=range(3), temperature=1, max_tokens=30)
     by_seed = sweep.df.groupby(["max_pixels", "seed"])["iou"].mean().groupby("max_pixels")
     figure = sweep.plot()
-    [line], [band] = figure.axes[0].lines, figure.axes[0].collections
+    [line], [bars] = figure.axes[0].lines, figure.axes[0].collections
     assert list(line.get_xdata()) == BUDGETS and list(line.get_ydata()) == pytest.approx(list(by_seed.mean()))
-    edges = [y for x, y in band.get_paths()[0].vertices if x == BUDGETS[1]]
-    assert (min(edges), max(edges)) == pytest.approx((by_seed.min().iloc[1], by_seed.max().iloc[1]))
-    assert min(edges) < max(edges) and figure._repr_png_()[0].startswith(b"\x89PNG")
+    ends = [list(bar[:, 1]) for bar in bars.get_segments()]
+    assert ends == sweep.summary()[["iou_low", "iou_high"]].to_numpy().tolist()
+    assert all(low < high for low, high in ends) and figure._repr_png_()[0].startswith(b"\x89PNG")
     assert list(sweep.plot("accuracy", "image_tokens").axes[0].lines[0].get_xdata()) == [2, 12]
     with pytest.raises(wb.InputError, match="Did you mean 'iou'"):
         sweep.plot("ious")

@@ -52,7 +52,7 @@ BUILT_IN: dict[str, Score] = {
     "choice": _choice,
     **_OF_REGIONS,
 }
-# Where one of the first three applies, it says more than the others, and a sweep's first score is its default.
+# Where one of the first three applies, it says more than the rest, and a sweep's first score is its default.
 _DEFAULTS: dict[str, Score] = {
     "choice": lambda cell: _choice(cell) if _options(cell) else None,
     "pointing": lambda cell: BUILT_IN["pointing"](cell) if cell.points and not cell.boxes else None,

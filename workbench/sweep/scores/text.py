@@ -1,4 +1,4 @@
-"""Scores of an answer's text against the accepted answers. The benchmarks' rules are kept, quirks included."""
+"""Scores of an answer's text against the accepted answers. The benchmarks' rules are kept, even odd ones."""
 
 import re
 import unicodedata

@@ -11,7 +11,6 @@ from typing import Any
 from markupsafe import Markup
 
 from workbench.checks import check_int, check_names
-from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.sweep.cell import Cell
 from workbench.sweep.scores.scorer import accepted_answers

@@ -99,7 +99,9 @@ def compare(table: Table, axis: str, score: str | None, by: str | Sequence[str] 
             )
             counts = {"pairs": len(pairs), "dropped": len(ours.keys() | theirs.keys()) - len(pairs)}
             figures = dict(zip(("difference", "low", "high", "p"), (*found, p)))
-            rows.append(labels[group] | {axis: value, "baseline": values[0], "score": score} | counts | figures)
+            rows.append(
+                labels[group] | {axis: value, "baseline": values[0], "score": score} | counts | figures
+            )
     if not any(row["pairs"] for row in rows):
         raise InputError(
             f"No question has a {score} under both {axis}={values[0]!r} and another value. A pair needs the "

@@ -23,7 +23,7 @@ class Table:
     def __init__(
         self, runs: Sequence[SavedRun], names: Sequence[str] | None, picked: Sequence[int] | None = None
     ) -> None:
-        """`picked` keeps only these of the runs' cells, in this order. The columns stay those of the whole."""
+        """`picked` keeps only these of the runs' cells, in this order. The columns stay the same."""
         self.runs = runs
         self._values: dict[str, list[Any]] = {}
         self.names = _names(runs) if names is None else list(names)

@@ -31,7 +31,7 @@ def _ignored(names: str, kind: type = object) -> dict[str, Foreign]:
 
 
 _BEAMS = "there is no beam search, so sample n answers and compare their logprobs"
-_FORMAT = "ask for the format in the prompt, or favour tokens with logit_bias"
+_FORMAT = "use structured_outputs, with one of choice, regex, json, json_object or grammar"
 _LORA = "merge the adapter into its base model, and load the merged folder"
 _TOOLS = "describe the tools in a system message, and parse the answer's text"
 _LEAVE = "leave it out"
@@ -67,7 +67,7 @@ SAMPLING: Table = {
     **_refused("min_length", "give min_tokens, which does not count the prompt", 0),
     **_refused("typical_p", "use top_p or min_p", 1),
     **_refused("no_repeat_ngram_size repetition_detection", "use repetition_penalty", 0),
-    **_refused("structured_outputs guided_decoding allowed_token_ids", _FORMAT),
+    **_refused("guided_decoding allowed_token_ids", _FORMAT),
     **_refused("logits_processors logits_processor suppress_tokens", "use logit_bias or bad_words", []),
     **_refused("stopping_criteria", "use stop or stop_token_ids"),
     **_refused("truncate_prompt_tokens truncation_side", "shorten the prompt, or lower max_pixels"),

@@ -14,10 +14,12 @@ from workbench.checks import check_dict, declared, own_settings
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.grounding import Box
+from workbench.grounding.reasoning import UNFINISHED
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import DEFAULT_MODEL
 from workbench.params import SamplingParams
 from workbench.result import Result, Stream
+from workbench.runtime.answer import answer_parts
 from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import from_messages, from_question, from_raw, from_settings
 from workbench.runtime.query import Query
@@ -108,10 +110,14 @@ class LLM:
     ) -> Result:
         """Ask about a picture, a video, a list of them, or None. Greedy unless told otherwise.
 
-        Any sampling or media setting is a keyword.
+        Any sampling or media setting is a keyword. So are `choices`, `regex`, `json_schema`, `prefill` and
+        `thinking`: see docs/answers.md.
         """
         query = from_question(media, prompt, system).with_settings(settings)
-        return self._answer([query], capture=capture)[0]
+        [result] = self._answer([query], capture=capture)
+        if answer_parts(result._run).final is None:
+            warnings.warn(UNFINISHED, stacklevel=2)
+        return result
 
     def stream(
         self,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from workbench import checks, foreign_names
+from workbench import checks, foreign_names, grammar
 from workbench.checks import SWITCH, Kind, PanelBox, choice, number, setting, whole
 from workbench.errors import InputError
 from workbench.processor_kwargs import from_processor_kwargs
@@ -63,6 +63,9 @@ _STRINGS = Kind(str, _check_strings, is_list=True, has_commas=True)
 _WORDS = Kind(str, _check_words, is_list=True, has_commas=True)
 _TOKEN_IDS = Kind(int, _check_token_ids, is_list=True)
 _BIASES = Kind(biases, _check_biases, has_commas=True)
+_STRUCTURED = Kind(checks.mapping, grammar.check_structured_outputs)
+# Each could end a constrained answer early, or forbid the only token that it may take.
+_AGAINST_CONSTRAINTS = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "bad_words")
 # These say where an answer ends or how it is reported, and not how its tokens are chosen.
 _output_setting = partial(setting, replaces_sampling=False)
 
@@ -129,9 +132,15 @@ class SamplingParams:
     bad_words: Sequence[str] | None = setting(
         None, _WORDS, "words that the answer may not contain", replaces_sampling=False
     )
+    structured_outputs: Mapping[str, Any] | None = setting(
+        None, _STRUCTURED, "the form that the answer must have", flag=False, replaces_sampling=False
+    )
 
     def __post_init__(self) -> None:
         checks.check_settings(self)
+        for name in _AGAINST_CONSTRAINTS if self.structured_outputs else ():
+            if value := getattr(self, name):
+                raise InputError(f"{name}={value!r} could break a constrained answer: remove one of the two.")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}: lower it.")
         if self.stop and not self.detokenize:
@@ -142,6 +151,56 @@ class SamplingParams:
 
 
 SAMPLING_NAMES = tuple(checks.declared(SamplingParams))
+
+
+def _check_text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{name}={value!r}: give text.")
+    return value
+
+
+@dataclass(frozen=True)
+class AnswerOptions:
+    """The keywords of `ask` that shape an answer. See docs/answers.md."""
+
+    choices: Sequence[str] | None = setting(
+        None,
+        Kind(grammar.read_choices, partial(grammar.check_constraint, "choice"), True, True),
+        "the answers that are allowed, as in yes,no",
+        box=PanelBox("Choices", "a list, such as yes, no", "any"),
+    )
+    regex: str | None = setting(
+        None,
+        Kind(str, partial(grammar.check_constraint, "regex"), has_commas=True),
+        "a pattern that the whole answer must match",
+        box=PanelBox("Regex", "a pattern", "any"),
+    )
+    json_schema: Mapping[str, Any] | str | None = setting(
+        None,
+        Kind(grammar.read_schema, partial(grammar.check_constraint, "json"), has_commas=True),
+        "a JSON schema that the answer must follow, or its file",
+        box=PanelBox("JSON schema", "a schema", "none"),
+    )
+    prefill: str | None = setting(
+        None,
+        Kind(str, _check_text, has_commas=True),
+        "the start of the answer, which the model continues",
+        box=PanelBox("Prefill", "text", "none"),
+    )
+    thinking: bool | None = setting(
+        None,
+        SWITCH,
+        "reason before answering (default: as the chat template says)",
+        box=PanelBox("Thinking", "yes or no", "default"),
+    )
+
+    def __post_init__(self) -> None:
+        checks.check_settings(self)
+
+
+ANSWER_NAMES = tuple(checks.declared(AnswerOptions))
+# The key of `structured_outputs` that each keyword stands for.
+CONSTRAINT_KEYS = {"choices": "choice", "regex": "regex", "json_schema": "json"}
 
 _AREAS = ("min_pixels", "max_pixels", "total_pixels")
 _SIDES = ("resized_height", "resized_width")

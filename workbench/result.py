@@ -18,7 +18,7 @@ from workbench.inspect.attention.decoder import Attention, attention
 from workbench.inspect.attention.tower import PointOrBox, patch_attention
 from workbench.inspect.compare.verify import verify
 from workbench.inspect.compare.verify_report import Verification
-from workbench.inspect.edits.rerun import control, rerun
+from workbench.inspect.edits.rerun import control, follow_up, rerun
 from workbench.inspect.edits.scan import Scan, scan
 from workbench.inspect.gradients.objective import Objective
 from workbench.inspect.gradients.tensors import gradients
@@ -31,7 +31,8 @@ from workbench.inspect.tensors.confidence import Confidence, confidence
 from workbench.inspect.tensors.lens import Lens, lens
 from workbench.inspect.tensors.score import Scores, score
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
-from workbench.runtime.answer import TokenOffsets, final_text, read_regions, regions_of
+from workbench.runtime.answer import TokenOffsets, answer_parts, read_regions, regions_of
+from workbench.runtime.conversation import messages_of
 from workbench.runtime.run import Run
 from workbench.runtime.streaming import Streamer
 from workbench.viz import html
@@ -89,7 +90,17 @@ class Result:
     @property
     def final_text(self) -> str:
         """What follows `</think>`, or else all of `text`. Empty if the reasoning never ends."""
-        return final_text(self._run)
+        return answer_parts(self._run).final or ""
+
+    @property
+    def reasoning(self) -> str | None:
+        """What comes before `</think>`, or all that was written if it never came. None if there is none."""
+        return answer_parts(self._run).reasoning
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        """The conversation so far, this answer included, as `llm.chat` takes it."""
+        return messages_of(self._run)
 
     @property
     def boxes(self) -> list[Box]:
@@ -264,6 +275,10 @@ class Result:
         """The same request again, under edits or other settings."""
         return Result(rerun(self._run, edits, settings))
 
+    def follow_up(self, prompt: str, media: Any = None, **settings: Any) -> Result:
+        """The next turn, with any new `media`. Settings and edits carry over, but no constraint or prefill."""
+        return Result(follow_up(self._run, prompt, media, settings))
+
     @cached_property
     def control(self) -> Result:
         """The same edits, with each region moved elsewhere."""
@@ -297,7 +312,7 @@ class Result:
         facts |= {"Warning": self.box_warning} if self.box_warning else {}
         shown = [*(html.figure(picture, max_side=640) for picture in pictures), *figures]
         title, edits = run.runtime.family.checkpoint.name, [repr(edit) for edit in run.query.edits]
-        return html.card(title, run.query.question, self.text, shown, facts, edits)
+        return html.card(title, run.query.question, self.text, shown, facts, edits, run.given_start)
 
 
 class Stream(Streamer):

@@ -40,6 +40,7 @@ TEXTS = (
     "reference",
     "convert",
     'video={"fps":2}',
+    'regex="a"',
     ".",
 )
 NEEDS = {"resized_height": {"resized_width": 2}, "resized_width": {"resized_height": 2}}
@@ -110,12 +111,19 @@ def test_an_engine_setting_reaches_llm_flags_and_magics(name, monkeypatch):
     assert getattr(wb.LLM("shapes", **{name: value})._runtime, name) == value
 
 
-def test_server_settings_have_flags_and_only_five_settings_lack_one():
+def test_server_settings_have_flags_and_only_six_settings_lack_one():
     for name in [name for name, entry in declared(Settings).items() if entry.flag]:
         value, words = example(Settings, name)
         assert command("serve", "shapes", *words)[name] == value
     without = {name for cls in CLASSES for name, entry in declared(cls).items() if not entry.flag}
-    assert without == {"n", "logprobs", "prompt_logprobs", "keep_results", "keep_result_bytes"}
+    assert without == {
+        "n",
+        "logprobs",
+        "prompt_logprobs",
+        "structured_outputs",
+        "keep_results",
+        "keep_result_bytes",
+    }
 
 
 def test_the_panel_has_a_box_for_each_declaration_that_asks_for_one():

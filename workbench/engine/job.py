@@ -7,6 +7,7 @@ from time import perf_counter
 import numpy as np
 from torch import Tensor
 
+from workbench.engine.constraint import ConstraintState
 from workbench.engine.detokenizer import Detokenizer
 from workbench.engine.request import Completion, FinishReason, Request, Scored, Update
 from workbench.engine.scheduling.sequence import Sequence
@@ -25,6 +26,9 @@ class Job(Sequence):
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of
         words = request.params.bad_words
         self.bad_words = _bad_word_ids(tuple(words), tokenizer) if words else ()
+        self.constraint = ConstraintState(request.constraint) if request.constraint else None
+        # What may follow depends on the last token, so the host has to see that before the next step.
+        self.reads_each_token = bool(self.constraint) or any(len(word) > 1 for word in self.bad_words)
         self.sampled: list[Scored] = []
         self.scores: dict[int, Scored] = {}  # by token index
         self.finish_reason: FinishReason | None = None if request.max_tokens else "length"
@@ -74,6 +78,8 @@ class Job(Sequence):
 
     def append(self, token: Scored) -> None:
         request, sampled = self.request, self.sampled
+        if self.constraint is not None:
+            self.constraint.advance(token.token_id)
         if not sampled:
             self._first_token_at = perf_counter()
         index = self.num_given + len(sampled)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from workbench.engine.constraint import Constraint
 from workbench.params import SamplingParams
 from workbench.prompt import Prompt
 from workbench.taps import Capture, Recording, Tap
@@ -45,6 +46,7 @@ class Request:
     read_until: int | None = None  # with max_tokens=0, read only this many tokens
     score_from: int | None = None  # score the given tokens from this index on; at least 1
     on_update: Callable[[Update], object] | None = None  # called on the engine's thread
+    constraint: Constraint | None = None  # `params.structured_outputs`, compiled
 
 
 @dataclass(frozen=True)

@@ -74,9 +74,7 @@ class Runner:
             if job.wants_token(stop):
                 jobs.append(job)
                 rows.append(end - 1)
-                # What may follow depends on this token, so the host has to see it first.
-                if job.bad_words and any(len(word) > 1 for word in job.bad_words):
-                    may_wait = False
+                may_wait = may_wait and not job.reads_each_token
         if len(rows) < hidden.shape[0]:
             hidden = hidden.index_select(0, upload(rows, np.int64, self.device))
         summaries = self.choose(hidden, jobs) if jobs else None

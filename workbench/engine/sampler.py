@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.engine.constraint import ConstraintState
 from workbench.engine.job import Job
 from workbench.engine.request import Scored
 from workbench.layers.transfer import upload
@@ -38,7 +39,7 @@ class Sampler:
     """Samples for the running jobs, each known by its slot. It reads nothing back from the device.
 
     After `admit` it follows a job by its own choices, so a step can be launched before the last one is read.
-    Only a job with a bad word of several tokens must have each token read before the next is sampled.
+    Only a job with a constraint, or a bad word of several tokens, must have each token read before the next.
     """
 
     def __init__(self, ops: Ops, vocabulary: int, device: torch.device) -> None:
@@ -47,6 +48,7 @@ class Sampler:
         self._biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # ids and amounts, by slot
         self._stops: dict[int, np.ndarray] = {}  # the ids that `min_tokens` holds back, by slot
         self._long_words: dict[int, _LongWords] = {}  # by slot
+        self._constraints: dict[int, ConstraintState] = {}  # by slot
         # As `penalise` reads it. Only a slot that has had a penalty has a row.
         self._history = torch.zeros(0, vocabulary, dtype=torch.int32, device=device)
         self._history_rows: dict[int, int] = {}
@@ -78,6 +80,9 @@ class Sampler:
         self._long_words.pop(slot, None)
         if words := [word for word in job.bad_words if len(word) > 1]:
             self._long_words[slot] = _LongWords(words, job.sampled)
+        self._constraints.pop(slot, None)
+        if job.constraint is not None:
+            self._constraints[slot] = job.constraint
 
     def sample(self, logits: Tensor, slots: np.ndarray) -> Tensor:
         """float32 [rows, vocabulary] to int64 [rows]. The logits are left as they are."""
@@ -90,6 +95,10 @@ class Sampler:
         if banned := [row * self._vocabulary + i for row, words in batch.long_words for i in words.endings()]:
             indices = upload(banned, np.int64, self._device)
             logits = logits.flatten().index_fill(0, indices, -math.inf).view(logits.shape)
+        if batch.constrained is not None:
+            rows, states = batch.constrained
+            forbidden = upload(np.stack([state.forbidden() for state in states]), bool, self._device)
+            logits = logits.index_copy(0, rows, logits[rows].masked_fill_(forbidden, -math.inf))
         if (penalties := batch.penalties) is not None:
             logits = self._ops.penalise(logits, self._history, penalties.rows, penalties.amounts)
         chosen = self._ops.draw(logits, batch.draws, batch.next_seeds())
@@ -117,6 +126,8 @@ class Sampler:
             list(zip(table["name"].tolist(), table["drawn"].tolist())) if device.type == "cpu" else None,
             [(row, self._long_words[slot]) for row, slot in enumerate(slots) if slot in self._long_words],
         )
+        if bound := {row: self._constraints[s] for row, s in enumerate(slots) if s in self._constraints}:
+            batch.constrained = upload(list(bound), np.int64, device), list(bound.values())
         if table["penalised"].any():
             batch.penalties = _Penalties(
                 upload(table["history_row"], np.int64, device),
@@ -172,6 +183,7 @@ class _Batch:
     seeds: Tensor  # int64 [rows]: each job's key, plus its draws before this batch
     names: list[tuple[bytes, int]] | None  # on a CPU: each job's name, and its draws before this batch
     long_words: list[tuple[int, _LongWords]]  # each with its row
+    constrained: tuple[Tensor, list[ConstraintState]] | None = None  # int64 rows, and their constraints
     penalties: _Penalties | None = None
     bias: tuple[Tensor, Tensor] | None = None  # indices into the flat logits, and what is added there
     steps: int = 0

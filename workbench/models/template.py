@@ -28,6 +28,7 @@ class Part:
 class Turn:
     role: str
     parts: tuple[Part, ...]
+    reasoning: str = ""  # of an earlier answer; the template decides whether the model sees it
 
 
 class SpecialTokenEscaper:
@@ -86,6 +87,9 @@ def encode_chat(
         return parts or [{"type": "text", "text": ""}]
 
     messages = [{"role": turn.role, "content": content(turn)} for turn in turns]
+    for message, turn in zip(messages, turns):
+        if turn.reasoning:
+            message["reasoning_content"] = shield.cover(turn.reasoning, turn.role)
     try:
         [rendered], _ = render_jinja_template(
             [messages], chat_template=template, **tokenizer.template_tokens, **variables

@@ -9,9 +9,9 @@ from itertools import accumulate
 
 from workbench.checks import check_int
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, Reading, final_part
+from workbench.grounding import Box, Point, Reading
+from workbench.grounding.reasoning import AnswerParts, split_reasoning
 from workbench.models.tokenizer import Tokenizer
-from workbench.runtime.query import Chat
 from workbench.runtime.run import Run
 
 
@@ -72,23 +72,8 @@ class TokenOffsets:
         return "..." + self.text[-200:] if part == "prompt" else self.text[:200] + "..."
 
 
-def given_start(run: Run) -> str:
-    """The beginning of the answer that the prompt holds: a continued message, or a template's `<think>`."""
-    body, family, ids = run.query.body, run.runtime.family, run.prompt.token_ids
-    if isinstance(body, Chat):
-        if body.variables.get("continue_final_message") and body.turns[-1].role == "assistant":
-            return "".join(part.text for part in body.turns[-1].parts)
-        tail = family.tokenizer.decode(ids[-8:])  # enough for the tag, however it is split
-    else:
-        tail = family.tokenizer.decode(ids).rpartition(family.turn_marker)[2]
-        if tail.startswith("assistant\n"):
-            return tail.removeprefix("assistant\n")
-    return "<think>" if tail.rstrip().endswith("<think>") else ""
-
-
-def final_text(run: Run) -> str:
-    """The answer without its reasoning. Empty if the reasoning never ends."""
-    return final_part(run.completions[0].text, given_start(run)) or ""
+def answer_parts(run: Run) -> AnswerParts:
+    return split_reasoning(run.completions[0].text, run.given_start)
 
 
 def regions_of(run: Run, media: int = -1, sample: int = 0) -> list[Box | Point]:
@@ -109,5 +94,5 @@ def read_regions(run: Run, media: int = -1, sample: int = 0) -> Reading:
         spelt = offsets.tokens_of(*span)
         return sum(tokens[index].logprob for index in spelt) if spelt else None
 
-    found, warning = run.runtime.family.parse_boxes(offsets.text, spans[media].visual, given_start(run))
+    found, warning = run.runtime.family.parse_boxes(offsets.text, spans[media].visual, run.given_start)
     return Reading([replace(region, media=media, logprob=logprob(region.span)) for region in found], warning)

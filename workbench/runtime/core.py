@@ -8,10 +8,12 @@ import random
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from workbench.engine.constraint import Vocabulary
 from workbench.engine.graphs import DecodeGraphs, why_no_graphs
 from workbench.engine.loop import Engine
 from workbench.engine.memory.capacity import Capacity, free_memory, room_beside
@@ -117,6 +119,11 @@ class Runtime:
         if self.why_no_graphs is None:
             runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, device)
         return runner
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        """For constrained answers."""
+        return Vocabulary(self.tokenizer, self.family.spec.vocab_size, self.family.stop_token_ids)
 
     def describe(self) -> dict[str, Any]:
         """What an answer depends on, apart from the request."""

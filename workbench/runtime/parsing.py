@@ -40,7 +40,7 @@ def from_messages(messages: Any, variables: Mapping[str, Any] | None = None) -> 
     check_nesting("The conversation", messages)
     items: list[MediaItem] = []
     turns = tuple(_turn(message, items) for message in messages)
-    # Templates drop the reasoning of earlier answers, but show what follows the last question.
+    # A template that knows no reasoning would drop it from the very answer that is being continued.
     for message in takewhile(lambda message: message["role"] != "user", reversed(messages)):
         for key in "reasoning", "reasoning_content":
             if _is_filled(message.get(key)):
@@ -136,7 +136,9 @@ def _turn(message: Any, items: list[MediaItem]) -> Turn:
             parts.append(Part("markup" if is_markup else "text", text))
         else:
             raise InputError("A text part needs a string: {'type': 'text', 'text': ...}.")
-    return Turn("system" if role == "developer" else role, tuple(parts))
+    reasoning = message.get("reasoning") or message.get("reasoning_content")
+    reasoning = reasoning if isinstance(reasoning, str) else ""
+    return Turn("system" if role == "developer" else role, tuple(parts), reasoning)
 
 
 def _is_filled(value: Any) -> bool:

@@ -14,7 +14,7 @@ from workbench.models.family import Expansion, Family
 from workbench.models.template import Part, Turn
 from workbench.models.tokenizer import Tokenizer
 from workbench.prompt import Kind, Prompt, Span, Visual
-from workbench.runtime.query import Chat, Query
+from workbench.runtime.query import Chat, Query, check_thinking
 
 DEFAULT_MEDIA_LIMIT = 4096  # of each kind in one prompt
 # A video's default size leaves this much of the context for the answer.
@@ -30,6 +30,7 @@ class PromptBuilder:
 
     def build(self, query: Query) -> Prompt:
         kinds = [item.source.kind for item in query.media]
+        check_thinking(self.family, query.thinking)
         self._check_counts(kinds)
         self._check_settings(query, kinds)
         ids = self._tokenize(query, kinds)
@@ -188,7 +189,7 @@ class PromptBuilder:
             options = MediaOptions(**{name: merged[name] for name in effective})
             if source.kind == "image":
                 self._check_enlargement(options)
-            visuals[index] = source.fit(self.family, options, room)
+            visuals[index] = source.fit(self.family, options, items[index].max_tokens or room)
             expansions[index] = self.family.expand(visuals[index])
             used += len(expansions[index].token_ids)
         return [visuals[i] for i in range(len(items))], [expansions[i] for i in range(len(items))]

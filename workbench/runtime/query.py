@@ -20,8 +20,15 @@ from workbench.media.digest import content_digest
 from workbench.media.images.loading import DecodedPicture, decode_picture, open_picture
 from workbench.media.sources import limits
 from workbench.media.sources.files import MediaFile
-from workbench.models.template import Turn
-from workbench.params import MEDIA_NAMES, SAMPLING_NAMES, SamplingParams
+from workbench.models.template import Part, Turn
+from workbench.params import (
+    ANSWER_NAMES,
+    CONSTRAINT_KEYS,
+    MEDIA_NAMES,
+    SAMPLING_NAMES,
+    AnswerOptions,
+    SamplingParams,
+)
 from workbench.prompt import Kind, Prompt, Visual
 from workbench.taps import Tap
 
@@ -35,6 +42,8 @@ if TYPE_CHECKING:
 _KEPT_PIXELS = 2**20
 # A smaller picture's file is kept too, for `verify` to open, unless further pages make it longer than this.
 _KEPT_BYTES = 2**24
+
+THINKING_SWITCH = "enable_thinking"  # the chat template's variable
 
 # Taps are addressed by token index, which only the prompt can give for a word or a region.
 TapMaker = Callable[["Family", Prompt], Iterable[Tap]]
@@ -51,7 +60,7 @@ class Source:
         self._sha256 = sha256
         self._kept: MediaFile | DecodedPicture | None = None
         self._small: Image | None = None  # the default reading, if it is small enough to hold
-        self._fits: weakref.WeakValueDictionary[Hashable, Visual] = weakref.WeakValueDictionary()
+        self._fits: weakref.WeakValueDictionary[tuple[Any, ...], Visual] = weakref.WeakValueDictionary()
         self._lock = threading.RLock()
 
     def kept(self) -> MediaFile | DecodedPicture:
@@ -93,6 +102,11 @@ class Source:
         with self._lock:
             return any(visual is fitted for fitted in self._fits.values())
 
+    def max_tokens_of(self, visual: Visual) -> int | None:
+        """The room that a video was fitted to. None for a picture."""
+        with self._lock:
+            return next((key[2] for key, fitted in self._fits.items() if fitted is visual), None)
+
     def _unchanged_content(self) -> Any:
         """In a form that can be read again without the network."""
         self.content = media.resolve(self.content)
@@ -122,12 +136,33 @@ def _snapshot(content: Any) -> MediaFile | DecodedPicture:
 class MediaItem:
     source: Source
     options: MediaOptions = field(default_factory=MediaOptions)  # these win over the query's
+    max_tokens: int | None = None  # a video's room in an earlier turn, which it keeps
 
 
 @dataclass(frozen=True)
 class Chat:
     turns: tuple[Turn, ...]
     variables: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
+
+    @property
+    def prefill(self) -> str | None:
+        """The last message, if it is an answer to be continued."""
+        if self.variables.get("continue_final_message") and self.turns[-1].role == "assistant":
+            return "".join(part.text for part in self.turns[-1].parts)
+        return None
+
+    def with_prefill(self, text: str | None) -> Chat:
+        turns = self.turns if self.prefill is None else self.turns[:-1]
+        variables = {
+            **self.variables,
+            "add_generation_prompt": not text,
+            "continue_final_message": bool(text),
+        }
+        return Chat((*turns, Turn("assistant", (Part("text", text),))) if text else turns, variables)
+
+    def with_thinking(self, thinking: bool | None) -> Chat:
+        others = {name: value for name, value in self.variables.items() if name != THINKING_SWITCH}
+        return Chat(self.turns, others if thinking is None else {**others, THINKING_SWITCH: thinking})
 
 
 @dataclass(frozen=True)
@@ -139,6 +174,7 @@ class Query:
     taps: tuple[TapMaker, ...] = ()
     # A record of what `Result.but` has put into `media` and `taps`, so that it can do so again.
     edits: tuple[Any, ...] = ()
+    thinking: bool | None = None  # as asked by that keyword, which needs a template that has the switch
 
     @property
     def question(self) -> str:
@@ -149,16 +185,52 @@ class Query:
         return "".join(part.text for turn in asked[-1:] for part in turn.parts)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Query:
-        """The same query under other sampling or media settings, which win over each item's own."""
+        """The same query under other settings. Those for media win over each item's own."""
         limits.check_nesting("A setting", settings)
-        check_names("setting", settings, SAMPLING_NAMES + MEDIA_NAMES)
+        check_names("setting", settings, SAMPLING_NAMES + MEDIA_NAMES + ANSWER_NAMES)
         new = MediaOptions(**{name: value for name, value in settings.items() if name in MEDIA_NAMES})
         sampling = {name: value for name, value in settings.items() if name in SAMPLING_NAMES}
+        answer = AnswerOptions(**{name: value for name, value in settings.items() if name in ANSWER_NAMES})
+        sampling["structured_outputs"] = self._constraint(answer, settings)
         return replace(
-            self,
+            self._with_start(answer, settings),
             media=tuple(replace(item, options=_without(item.options, new)) for item in self.media),
             params=replace(self.params, **sampling),
             options=new.over(self.options),
+        )
+
+    def _constraint(self, answer: AnswerOptions, settings: Mapping[str, Any]) -> Any:
+        """A new constraint replaces the old one, and None takes away one of its own kind."""
+        names = [name for name in (*CONSTRAINT_KEYS, "structured_outputs") if settings.get(name) is not None]
+        if len(names) > 1:
+            raise InputError(f"{' and '.join(names)} each say what the answer must be: give one.")
+        if names and names[0] in CONSTRAINT_KEYS:
+            return {CONSTRAINT_KEYS[names[0]]: getattr(answer, names[0])}
+        old = self.params.structured_outputs or {}
+        is_removed = any(CONSTRAINT_KEYS.get(name) in old for name in settings)
+        return settings.get("structured_outputs", None if is_removed else old or None)
+
+    def _with_start(self, answer: AnswerOptions, settings: Mapping[str, Any]) -> Query:
+        body, thinking = self.body, settings.get("thinking", self.thinking)
+        if not (given := sorted(settings.keys() & {"prefill", "thinking"})):
+            return self
+        if not isinstance(body, Chat):
+            raise InputError(f"{given[0]} needs a chat template: write it into the raw prompt instead.")
+        body = body.with_prefill(answer.prefill) if "prefill" in given else body
+        body = body.with_thinking(thinking) if "thinking" in given else body
+        if thinking and body.prefill:
+            raise InputError(
+                "thinking=True, but a prefill begins the final answer and leaves no place for reasoning: "
+                "remove one."
+            )
+        return replace(self, body=body, thinking=thinking)
+
+
+def check_thinking(family: Family, thinking: bool | None) -> None:
+    if thinking is not None and not family.template_reads(THINKING_SWITCH):
+        raise InputError(
+            f"thinking={thinking}, but the chat template of {family.checkpoint.name!r} has no "
+            f"{THINKING_SWITCH} switch: leave thinking out, or load a model such as Qwen3.5."
         )
 
 

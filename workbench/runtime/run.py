@@ -15,12 +15,15 @@ import torch
 from tqdm.auto import tqdm
 
 from workbench.engine.batch import HasRoom, PendingRequest, as_finished
+from workbench.engine.constraint import Constraint
 from workbench.engine.request import Completion, Request, Update
 from workbench.errors import InputError
+from workbench.grammar import grammar_of
+from workbench.grounding.reasoning import OPEN, final_part
 from workbench.params import SamplingParams
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
-from workbench.runtime.query import Query, share_sources
+from workbench.runtime.query import Chat, Query, share_sources
 from workbench.taps import Capture, Tap
 
 
@@ -34,6 +37,7 @@ class Run:
     id: str
     prepare_seconds: float
     completions: tuple[Completion, ...] = ()  # one per sample, once answered
+    constraint: Constraint | None = None
 
     @classmethod
     def prepare(cls, runtime: Runtime, query: Query, seed: int | None = None) -> Run:
@@ -48,7 +52,11 @@ class Run:
             params = replace(params, seed=runtime.seeds.getrandbits(31) if seed is None else seed)
         params = replace(params, max_tokens=min(params.max_tokens or room, room))
         taps = tuple(tap for make in query.taps for tap in make(runtime.family, prompt))
-        return cls(runtime, query, prompt, params, taps, secrets.token_hex(8), perf_counter() - began)
+        run, constraint = cls(runtime, query, prompt, params, taps, secrets.token_hex(8), 0.0), None
+        if params.structured_outputs:
+            grammar, reasons = grammar_of(params.structured_outputs), final_part("", run.given_start) is None
+            constraint = Constraint.compile(grammar, runtime.vocabulary, reasons)
+        return replace(run, constraint=constraint, prepare_seconds=perf_counter() - began)
 
     def requests(self, on_update: Callable[[Update], object] | None = None) -> list[Request]:
         """One per sample, for `runtime.engine.submit`."""
@@ -67,6 +75,7 @@ class Run:
                 taps=self.taps,
                 score_from=1 if sample == 0 and params.prompt_logprobs is not None else None,
                 on_update=on_update,
+                constraint=self.constraint,
             )
             for sample in range(params.n)
         ]
@@ -78,6 +87,20 @@ class Run:
     def answer_ids(self) -> list[int]:
         """Of the first sample, which is the one that inspection looks at."""
         return self.completions[0].token_ids
+
+    @property
+    def given_start(self) -> str:
+        """The beginning of the answer that the prompt holds: a prefill, or a template's `<think>`."""
+        body, family, ids = self.query.body, self.runtime.family, self.prompt.token_ids
+        if isinstance(body, Chat):
+            if body.prefill is not None:
+                return body.prefill
+            tail = family.tokenizer.decode(ids[-8:])  # enough for the tag, however it is split
+        else:
+            tail = family.tokenizer.decode(ids).rpartition(family.turn_marker)[2]
+            if tail.startswith("assistant\n"):
+                return tail.removeprefix("assistant\n")
+        return OPEN if tail.rstrip().endswith(OPEN) else ""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -96,7 +119,9 @@ class Run:
         if self.params.temperature == 0:
             sampling["seed"] = self.query.params.seed  # a drawn one had no effect
         first = self.prompt.spans[0].visual.settings if media else {}
-        return {**self.runtime.describe(), **sampling, **first, "media": media}
+        body = self.query.body
+        start = {"prefill": body.prefill if isinstance(body, Chat) else None, "thinking": self.query.thinking}
+        return {**self.runtime.describe(), **sampling, **start, **first, "media": media}
 
     def replay(
         self,

@@ -17,6 +17,7 @@ from PIL import Image
 
 from workbench.checks import check_int
 from workbench.errors import InputError
+from workbench.grounding.reasoning import UNFINISHED, split_reasoning
 from workbench.viz.canvas import rgb_copy
 
 _SPECIAL_TOKEN = re.compile(r"(<\|\w+\|>)")
@@ -84,15 +85,24 @@ def card(
     figures: Sequence[Markup] = (),
     facts: Mapping[str, str] | None = None,
     edits: Sequence[str] = (),
+    start: str = "",
+    writing: bool = False,
 ) -> Markup:
-    """A question, any edits and the answer, then the figures side by side, then the facts in small print."""
+    """A question, any edits and the answer, then the figures side by side, then the facts in small print.
+
+    `start` is the beginning of the answer that the prompt gave. Reasoning is folded away.
+    """
+    reasoning, final = split_reasoning(str(answer), start)
     # Splitting on a group puts the special tokens at the odd indices. They are shown, but faintly.
-    pieces = enumerate(_SPECIAL_TOKEN.split(str(answer)))
+    pieces = enumerate(_SPECIAL_TOKEN.split(final or ""))
     marked = _join(_element("span", piece, "wb-token") if index % 2 else piece for index, piece in pieces)
+    given = _element("span", split_reasoning(start).final, "wb-given")
+    note = "…" if writing else UNFINISHED
     lines = [
         ("Prompt", "wb-prompt", prompt),
         *(("Edit", "wb-edit", edit) for edit in edits),
-        ("Answer", "wb-answer", marked),
+        *([("Thinking", "wb-thinking", folded(reasoning))] if reasoning else []),
+        ("Answer", "wb-answer", given + marked) if final is not None else ("Answer", "wb-unfinished", note),
     ]
     dialogue = [
         _element("dt", role) + Markup('<dd class="{}" dir="auto">{}</dd>').format(style, _text(words))
@@ -106,6 +116,14 @@ def card(
         _element("dl", _join(_element("div", pair) for pair in pairs), "wb-facts"),
     ]
     return _element("section", _join(sections), "wb-card")
+
+
+def folded(reasoning: str) -> Markup:
+    """A model's reasoning, which opens on a click."""
+    return Markup(
+        '<details class="wb-reasoning"><summary>Reasoning, {:,} characters</summary>'
+        '<div dir="auto">{}</div></details>'
+    ).format(len(reasoning), _text(reasoning))
 
 
 def fragment(*parts: str) -> str:

@@ -161,6 +161,7 @@ class Reference:
 
             messages = [
                 {"role": turn.role, "content": [entry(part.kind, part.text) for part in turn.parts]}
+                | ({"reasoning_content": turn.reasoning} if turn.reasoning else {})
                 for turn in body.turns
             ]
             body = self.processor.apply_chat_template(messages, tokenize=False, **body.variables)

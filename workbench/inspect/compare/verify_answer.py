@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from workbench.engine.constraint import ConstraintState
 from workbench.inspect.compare.layer_reader import LayerReader, stage_name
 from workbench.inspect.compare.reference import Reference
 from workbench.inspect.compare.verify_layers import MARGIN, StageComparator
@@ -21,6 +22,7 @@ def check_answer(
     head = nn.Sequential(reference.decoder.norm, reference.head)
     # Judging holds about eight tensors of this size.
     at_once = max(1, budget // (8 * 4 * run.runtime.family.spec.vocab_size))
+    constraint = ConstraintState(run.constraint) if run.constraint else None
     gaps, slacks = [], []
     mismatches: list[tuple[str, bool]] = []  # with whether rounding explains it
     for start in range(0, len(tokens), at_once):
@@ -34,6 +36,9 @@ def check_answer(
             token = tokens[step]
             gaps.append(abs(token.logprob - float(row.log_softmax(-1)[token.token_id])))
             slacks.append(slack)
+            if constraint is not None:
+                row = row.masked_fill(torch.from_numpy(constraint.forbidden()), -math.inf)
+                constraint.advance(token.token_id)
             if not _could_be_chosen(run, step, row, 0):
                 best = tokenizer.decode([int(_penalised(run, step, row).argmax())])
                 own = tokenizer.decode([token.token_id])

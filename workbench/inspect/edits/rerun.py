@@ -10,8 +10,9 @@ from workbench.inspect.edits.interventions import Intervention
 from workbench.inspect.edits.pixels import Painted
 from workbench.models.family import Family
 from workbench.models.template import Part
-from workbench.params import SAMPLING_NAMES
+from workbench.params import ANSWER_NAMES, SAMPLING_NAMES
 from workbench.prompt import Kind, Prompt
+from workbench.runtime.conversation import next_query
 from workbench.runtime.parsing import media_item
 from workbench.runtime.query import MEDIA_NAMES, Chat, MediaItem, Query
 from workbench.runtime.run import Run
@@ -21,6 +22,11 @@ from workbench.taps import Tap
 def rerun(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
     """`run` under its own edits and these, and under other settings, a `prompt` or `media`."""
     return _answer(prepare(run, [*run.query.edits, *edits], settings))
+
+
+def follow_up(run: Run, prompt: Any, media: Any, settings: Mapping[str, Any]) -> Run:
+    """The next turn of `run`'s conversation, under the same edits."""
+    return rerun(replace(run, query=next_query(run, prompt, media)), (), settings)
 
 
 def control(run: Run) -> Run:
@@ -43,7 +49,7 @@ def prepare(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
                 f"A {type(edit).__name__} is not an edit: give what wb.occlude, knockout, ablate, patch, "
                 "steer or hook returns. Settings are keywords, as in but(temperature=0.7)."
             )
-    check_names("setting", settings, ("prompt", "media", *SAMPLING_NAMES, *MEDIA_NAMES))
+    check_names("setting", settings, ("prompt", "media", *SAMPLING_NAMES, *MEDIA_NAMES, *ANSWER_NAMES))
     runtime, query, settings = run.runtime, run.query, dict(settings)
     kinds = [span.visual.kind for span in run.prompt.spans]
     if "media" in settings:

@@ -18,7 +18,7 @@ dependencies:
       - transformers>=5.27,<5.28
       - gradio>=6.24,<6.35
       - decord>=0.6; platform_machine == "x86_64" or platform_machine == "AMD64"
-      - -e .[lab,server]
+      - -e .[datasets,lab,server]
       # flash-attn is optional, and compiles against the torch above, so it cannot be part of this step.
       # On a CUDA machine, afterwards run: pip install --no-build-isolation "flash-attn>=2.7"
       # - flash-attn>=2.7

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _AXES = {**flags.MEDIA_FLAGS, **flags.SAMPLING_FLAGS}
 _MOST_LINES = 60
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 _COLUMN_WIDTH = 3.25  # inches
 
 
@@ -28,7 +29,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("media", nargs="*", metavar="MEDIA", help="paths or URLs, each asked about alone")
     parser.add_argument("-p", "--prompt", action="append", help="repeat it for several")
     parser.add_argument("--system", action="append", help="the system prompt; repeat it for several")
-    parser.add_argument("--dataset", help="a folder, a CSV file or JSON Lines, in place of MEDIA")
+    parser.add_argument("--dataset", help="a folder, or a CSV, JSON, Parquet or xlsx file, in place of MEDIA")
+    parser.add_argument("--columns", help="the dataset's column for each role: media=img,expected=label")
+    parser.add_argument("--box-format", help="how the expected boxes are written: xyxy, xywh or cxcywh")
+    parser.add_argument("--media-root", help="the folder that the dataset's paths start from")
     parser.add_argument("--out", type=Path, help="the folder to save the run in, or to resume from")
     parser.add_argument("--csv", type=Path, help="write the table to this file")
     parser.add_argument("--html", type=Path, help="write the grid to this file")
@@ -60,6 +64,8 @@ def run(args: argparse.Namespace) -> None:
         check_int("--worst", args.worst, 1)
     if args.plot_x and not figure:
         raise InputError("--plot-x needs --plot FILE: add that, or remove --plot-x.")
+    if (args.columns or args.box_format or args.media_root) and not args.dataset:
+        raise InputError("--columns, --box-format and --media-root need --dataset: add it, or remove them.")
     if args.media or args.prompt or args.dataset:
         sweep = _run(args)
     elif args.out and not flags.given(args, _AXES, flags.MODEL_FLAGS) and not (args.model or args.system):
@@ -96,15 +102,16 @@ def _run(args: argparse.Namespace) -> Sweep:
     if args.media and args.dataset:
         raise InputError("Both MEDIA and --dataset were given: put the media in the dataset's rows.")
     for name in args.media:
-        if os.path.isdir(name) or (os.path.isfile(name) and name.lower().endswith((".csv", ".jsonl"))):
+        if os.path.isdir(name) or (os.path.isfile(name) and name.lower().endswith(_TABLES)):
             raise InputError(
                 f"{name} is not a picture or video: to sweep what it holds, write --dataset {name}."
             )
     media = resolve(args.media) or None
-    if args.dataset:
-        read_dataset(args.dataset)
+    dataset = (
+        read_dataset(args.dataset, args.columns, args.box_format, args.media_root) if args.dataset else None
+    )
     plan_sweep(None, "" if args.dataset else prompt, None, None, settings)
-    options = {"dataset": args.dataset, "out": args.out, "executor": args.executor, "workers": args.workers}
+    options = {"dataset": dataset, "out": args.out, "executor": args.executor, "workers": args.workers}
     options["score"] = args.score
     with flags.load_llm(args) as llm:
         return llm.sweep(media, prompt, **{k: v for k, v in options.items() if v is not None}, **settings)

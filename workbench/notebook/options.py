@@ -18,7 +18,10 @@ SETTINGS = {
     **flags_of(SamplingParams(temperature=0)),
 }
 SWEEP_OPTIONS = {
-    "dataset": Setting(TEXT, "a folder, a CSV file or JSON Lines, in place of MEDIA"),
+    "dataset": Setting(TEXT, "a folder, a CSV, JSON, Parquet or xlsx file, or a $table, in place of MEDIA"),
+    "columns": Setting(TEXT, "the dataset's column for each role: media=img,expected=label"),
+    "box_format": Setting(TEXT, "how the expected boxes are written: xyxy, xywh or cxcywh"),
+    "media_root": Setting(TEXT, "the folder that the dataset's paths start from"),
     "expected": Setting(TEXT, "the right answer, or a $variable that holds the right box"),
     "score": Setting(TEXT, "a built-in score's name, or a $variable that holds a function"),
     "out": Setting(TEXT, "the folder to save the run in, or to resume from"),

@@ -75,7 +75,7 @@ def run_sweep(
             return LiveCell(record, folder, runtime, tasks[record["id"]])
 
         def scored(task: Task, answer: Record) -> Record:
-            record = task.record | {"answer": answer}
+            record = task.answered(answer)
             return record | {"scores": scorer(cell(record))}
 
         records = {key: task.record for key, task in tasks.items() if "error" in task.record}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
+import sys
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,12 +19,17 @@ from workbench.errors import InputError
 from workbench.params import SAMPLING_NAMES
 from workbench.runtime.parsing import from_settings
 from workbench.runtime.query import MEDIA_NAMES, MediaItem, Query
-from workbench.sweep.datasets.inputs import Input
-from workbench.sweep.datasets.rows import Row, fill_in, read_dataset, read_expected, unfilled
+from workbench.sweep.datasets.inputs import Input, StoredInput
+from workbench.sweep.datasets.pictures import StoredPicture
+from workbench.sweep.datasets.rows import READING_OPTIONS, Row, check_box_format, read_dataset
+from workbench.sweep.datasets.templates import as_asked, unfilled
+from workbench.sweep.datasets.values import read_expected
 from workbench.sweep.storage.folder import Record, Scratch
 
 MAX_CELLS = 1_000_000
 OPTIONS = ("dataset", "expected", "score", "out", "capture", "executor", "workers", "use_tqdm")
+
+Inputs = tuple[Input | StoredInput, ...]
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Task:
     """One cell before it has run."""
 
     id: str  # the same in every sweep that makes this request
-    inputs: tuple[Input, ...]
+    inputs: Inputs
     prompt: str
     settings: Mapping[str, Any]  # for `llm.ask`, the system prompt included
     record: Record = field(default_factory=dict)  # what is saved, apart from the answer
@@ -45,9 +51,15 @@ class Task:
     def query(self, items: Sequence[MediaItem]) -> Query:
         return from_settings(list(items), self.prompt, self.settings)
 
+    def answered(self, answer: Record) -> Record:
+        """Its record with an answer, and with the hashes of pictures that were read only for that."""
+        media = [entry | {"sha256": item.sha256} for entry, item in zip(self.record["media"], self.inputs)]
+        unhashed = any("sha256" not in entry for entry in self.record["media"])
+        return self.record | ({"media": media} if unhashed else {}) | {"answer": answer}
+
     def seeded(self, run_seed: int) -> Task:
         """A question keeps its seed over the settings, so noise does not pass for their effect."""
-        question = _hash([run_seed, [item.sha256 for item in self.inputs], self.prompt])
+        question = _hash([run_seed, [item.key for item in self.inputs], self.prompt])
         return replace(self, seed=int(question, 16) % 2**31)
 
 
@@ -55,8 +67,10 @@ def plan_sweep(
     media: Any, prompt: Any, dataset: Any, expected: Any, settings: Mapping[str, Any]
 ) -> tuple[list[str], list[Task]]:
     """The names of the axes, and the tasks. The last axis varies fastest."""
-    check_names("setting", settings, ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *OPTIONS))
-    rows = _rows(media, dataset, expected)
+    check_names("setting", settings, ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *OPTIONS, *READING_OPTIONS))
+    reading = {name: settings[name] for name in READING_OPTIONS if settings.get(name) is not None}
+    settings = {name: value for name, value in settings.items() if name not in READING_OPTIONS}
+    rows = _rows(media, dataset, expected, reading)
     if prompt is None and not any(row.prompt or row.error for row in rows):
         source = (
             "give prompt=" if dataset is None else "give prompt=, or add a 'prompt' column to the dataset"
@@ -81,18 +95,27 @@ def plan_sweep(
     return [*first, *(name for name, value in given.items() if _is_axis(value))], tasks
 
 
-def _rows(media: Any, dataset: Any, expected: Any) -> list[Row]:
+def _rows(media: Any, dataset: Any, expected: Any, reading: Mapping[str, Any]) -> list[Row]:
     if dataset is not None:
         for name, value in ("media", media), ("expected", expected):
             if value is not None:
                 raise InputError(f"Both {name} and dataset= were given: put {name} in the dataset's rows.")
-        return read_dataset(dataset)
+        rows = read_dataset(dataset, **reading)
+        print(rows.summary, file=sys.stderr)
+        for message in rows.cautions:
+            warnings.warn(message, stacklevel=5)
+        return rows
     entries = media if isinstance(media, list | tuple) else [media]
     if not entries:
         raise InputError("media is an empty list, so there are no cells: give None for text alone.")
-    answer, box = read_expected(expected)
+    check_box_format(reading.get("box_format"))
+    answer, boxes = read_expected(expected, reading.get("box_format"))
+    for name in reading.keys() - ({"box_format"} if boxes else set()):
+        raise InputError(
+            f"{name} says how to read a dataset, but there is none: give dataset=, or remove it."
+        )
     requests = [() if e is None else tuple(e) if isinstance(e, list | tuple) else (e,) for e in entries]
-    return [Row(request, expected=answer, box=box) for request in requests]
+    return [Row(request, expected=answer, boxes=boxes) for request in requests]
 
 
 def _check_columns(row: Row, templates: Sequence[str]) -> None:
@@ -112,14 +135,18 @@ def _check_columns(row: Row, templates: Sequence[str]) -> None:
         )
 
 
-def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, tuple[Input, ...]]]:
+def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, Inputs]]:
     """Read each file once. Unless `strict`, one that cannot be read fails only its own rows."""
     scratch = Scratch()
 
     def key(given: Any) -> Any:
         return given if isinstance(given, str) else id(given)
 
-    distinct = {key(given): given for row in rows if not row.error for given in row.media}
+    def known(given: Any) -> Input | StoredInput:
+        return StoredInput(given) if isinstance(given, StoredPicture) else read[key(given)].result()
+
+    listed = (given for row in rows if not row.error for given in row.media)
+    distinct = {key(given): given for given in listed if not isinstance(given, StoredPicture)}
     pool = ThreadPoolExecutor(8)
     try:
         read = {
@@ -128,7 +155,7 @@ def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, tuple[Inp
         }
         for row in rows:
             try:
-                inputs = () if row.error else tuple(read[key(given)].result() for given in row.media)
+                inputs = () if row.error else tuple(map(known, row.media))
             except InputError as error:
                 if strict:
                     raise
@@ -138,22 +165,23 @@ def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, tuple[Inp
         pool.shutdown(cancel_futures=True)
 
 
-def _task(
-    index: int, number: int, row: Row, inputs: tuple[Input, ...], asked: Record, seen: Counter[str]
-) -> Task:
+def _task(index: int, number: int, row: Row, inputs: Inputs, asked: Record, seen: Counter[str]) -> Task:
     settings = {name: value for name, value in asked.items() if name != "prompt"}
-    prompt, error = fill_in(asked["prompt"], row) if "prompt" in asked else row.prompt, row.error
+    row = as_asked(row, asked.get("prompt"))
+    prompt, error = row.prompt, row.error
     if prompt is None:
         prompt, error = "", error or f"{row.place} has no prompt: fill it in."
     # A failed row must not take the id of one that asks the same with text alone.
-    content = None if error else [[item.kind, item.sha256, item.options.given()] for item in inputs]
+    content = None if error else [[item.kind, item.key, item.options.given()] for item in inputs]
     request = _hash([content, prompt, {k: _canonical(v) for k, v in settings.items() if v is not None}])
     seen[request] += 1
     names = row.names or [item.name for item in inputs]
     media = [{"name": name} for name in names]
     for entry, item in zip(media, inputs):
-        entry["sha256"] = item.sha256
-    optional = {"expected": row.expected, "expected_box": row.box, "columns": row.columns, "error": error}
+        if isinstance(item, Input):
+            entry["sha256"] = item.sha256
+    boxes = row.box or row.boxes
+    optional = {"expected": row.expected, "expected_box": boxes, "columns": row.columns, "error": error}
     record: Record = {
         "id": _hash([request, seen[request]]),
         "index": index,

@@ -21,6 +21,8 @@ AS_JSON = {"File Name": "a.png", "question": 'Où, "là"?', "answer": "red", "bo
         CLEAN.encode(),
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
         CLEAN.replace("\n", "\n\n,,,,,,\n").encode(),
@@ -45,7 +47,6 @@ def test_files_read_alike_however_they_were_saved(tmp_path, data):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (CLEAN.encode("cp1252"), "not UTF-8"),
         (b"a.png,What is it?\n", "no header with a 'media' or 'prompt' column"),
         (b"media,prompt\n", "no rows"),
         (b"media,prompt,Prompt\na,b,c\n", "two columns called 'prompt'"),
@@ -61,14 +62,12 @@ def test_an_unreadable_file_names_the_cause(tmp_path, data, message):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"media": "a.png", "box": [50, 50, 20, 20]}, "not a width and height"),
         ({"media": "a.png", "box": "0.1 0.1 0.5 0.5"}, "in fractions"),
         ({"media": "a.png", "box": "1; 2; 1,300; 400"}, "thousands or decimals"),
         ({"media": "a.png", "box": "0; 0; 1.300; 400"}, "thousands or decimals"),
         ({"media": "a.png", "box": "0.100 0.100 1.000 0.500"}, "in fractions"),
         ({"media": "a.png", "box": "1, 2, 3"}, "not four numbers"),
         ({"media": "", "prompt": "a"}, "the media is empty"),
-        ({"img": "a.png", "prompt": "a"}, "the column 'img' names a file"),
         ("a.png", "a str is not a row"),
     ],
 )

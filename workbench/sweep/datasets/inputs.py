@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench import media
+from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.media.digest import content_digest
 from workbench.media.images import arrays
@@ -15,6 +16,7 @@ from workbench.media.sources.files import MediaFile
 from workbench.prompt import Kind
 from workbench.runtime.parsing import media_item
 from workbench.runtime.query import MediaItem, Source
+from workbench.sweep.datasets.pictures import StoredPicture
 from workbench.sweep.storage.folder import Scratch
 
 
@@ -51,6 +53,11 @@ class Input:
                 content = MediaFile(name, path)
         return cls(str(name), source.kind, sha256, item.options, source.presized, content, scratch)
 
+    @property
+    def key(self) -> str:
+        """What a cell's id and seed know it by."""
+        return self.sha256
+
     def open(self) -> MediaItem:
         """A new source, which decodes on first use and is freed with the last request that holds it."""
         return MediaItem(_SweepSource(self), self.options)
@@ -58,6 +65,47 @@ class Input:
     def portable(self) -> Input:
         """The same with its bytes inside, for a machine that cannot see this one's files."""
         return replace(self, content=_inlined(self.content), scratch=None)
+
+
+class StoredInput:
+    """A picture inside a table. It is known by its place there, and is hashed only once it is read."""
+
+    __slots__ = ("_picture", "_sha256", "key", "kind", "name")
+    options = MediaOptions()
+
+    def __init__(self, picture: StoredPicture) -> None:
+        self._picture, self._sha256 = picture, ""
+        self.name, self.kind, self.key = picture.name, picture.kind, picture.place
+
+    @property
+    def content(self) -> MediaFile:
+        file = MediaFile(self.name, media.resolve(self._picture.read()).content)
+        sha256 = content_digest(file)
+        if self._sha256 not in ("", sha256):
+            raise InputError(f"{self.name} has changed since the sweep began: run it again.")
+        self._sha256 = sha256
+        return file
+
+    @property
+    def sha256(self) -> str:
+        return self._sha256 or content_digest(self.content)
+
+    def open(self) -> MediaItem:
+        return MediaItem(_StoredSource(self), self.options)
+
+    def portable(self) -> Input:
+        content = _inlined(self.content)
+        return Input(self.name, self.kind, self.sha256, self.options, False, content)
+
+
+class _StoredSource(Source):
+    def __init__(self, known: StoredInput) -> None:
+        super().__init__(known.kind, None)
+        self._known = known
+
+    def _unchanged_content(self) -> Any:
+        self.content = self._known.content
+        return self.content
 
 
 class _SweepSource(Source):

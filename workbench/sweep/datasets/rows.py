@@ -4,22 +4,42 @@ import json
 import math
 import os
 import re
-import unicodedata
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from workbench.checks import check_names
 from workbench.errors import InputError
-from workbench.grounding.regions import XYXY, Box, bounds
+from workbench.grounding.regions import XYXY
 from workbench.media.sources import limits
 from workbench.media.sources.download import url_name
-from workbench.sweep.datasets.tables import ROLES, column_name, has_media_name, read_entries
+from workbench.sweep.datasets import choices
+from workbench.sweep.datasets.columns import ROLES, Roles, read_columns, with_chosen
+from workbench.sweep.datasets.pictures import StoredPicture, holds_media, is_embedded, located
+from workbench.sweep.datasets.tables import Table, read_table
+from workbench.sweep.datasets.turns import first_exchange
+from workbench.sweep.datasets.values import (
+    BOX_FORMATS,
+    NotCornersError,
+    as_text,
+    read_boxes,
+    read_expected,
+    unpacked,
+)
 
-_CORNERS = ("x1", "y1", "x2", "y2")
-_QUOTED = re.compile(r"\{([\w -]+)\}")
+READING_OPTIONS = ("columns", "box_format", "media_root")
+_CORNERS = [("x1", "y1", "x2", "y2"), ("xmin", "ymin", "xmax", "ymax"), ("x_min", "y_min", "x_max", "y_max")]
+_SIZES = [("x", "y", "w", "h"), ("x", "y", "width", "height")]
+_SCALARS = (str, int, bool, type(None))
+
+
+@dataclass(frozen=True)
+class Choice:
+    options: tuple[str, ...]
+    columns: tuple[str, ...]  # that they came from
+    letter: str | None = None  # of the right one
 
 
 @dataclass(frozen=True)
@@ -28,173 +48,269 @@ class Row:
     names: tuple[str, ...] = ()  # of the media, as the dataset spells them
     prompt: str | None = None
     expected: str | list[str] | None = None
-    box: XYXY | None = None
+    boxes: tuple[XYXY, ...] = ()
     columns: Mapping[str, Any] = field(default_factory=dict)  # those with no role
     place: str = ""  # empty outside a dataset
     error: str | None = None
+    choice: Choice | None = None
+
+    @property
+    def box(self) -> XYXY | None:
+        """Its box, if it has exactly one."""
+        return self.boxes[0] if len(self.boxes) == 1 else None
 
 
-def read_dataset(dataset: Any) -> list[Row]:
-    """`dataset` is a path, a DataFrame or a list of dicts. Files are found relative to the dataset's."""
-    entries, base = read_entries(dataset)
-    rows = []
-    for place, values in entries:
+class Rows(list[Row]):
+    summary: str  # which column was taken for what
+    cautions: list[str]
+
+
+def read_dataset(dataset: Any, columns: Any = None, box_format: Any = None, media_root: Any = None) -> Rows:
+    """Paths are relative to `media_root`, or else to the dataset's file. See docs/datasets.md."""
+    if isinstance(dataset, Rows):
+        return dataset
+    chosen = read_columns(columns)
+    check_box_format(box_format)
+    root = Path(media_root).expanduser() if isinstance(media_root, str | os.PathLike) else None
+    if media_root is not None and not (root and os.path.isdir(root)):
+        raise InputError(f"media_root={media_root!r} is not a folder: give the one that holds the pictures.")
+    table = read_table(dataset, with_chosen(chosen), root)
+    if not table.entries:
+        raise InputError(f"The dataset {str(dataset)!r} has no rows, pictures or videos: add some.")
+    if table.is_coco and box_format not in (None, "xywh"):
+        raise InputError(f"box_format={box_format!r}, but COCO's boxes are always 'xywh': remove it.")
+    reader = _RowReader(table, chosen, "xywh" if table.is_coco else box_format)
+    found = [reader.read(place, values) for place, values in table.entries]
+    if box_format and not table.is_coco and not any(row.boxes or row.error for row in found):
+        raise InputError(f"box_format={box_format!r}, but no column holds boxes: name one with columns=.")
+    # A key that a line of JSON leaves out is the same as an empty cell.
+    empty = dict.fromkeys(name for row in found for name in row.columns)
+    rows = Rows(
+        row
+        if row.error or len(row.columns) == len(empty)
+        else replace(row, columns=empty | dict(row.columns))
+        for row in reader.with_letters(found)
+    )
+    rows.summary, rows.cautions = reader.summary(empty), list(dict.fromkeys(table.cautions))
+    return rows
+
+
+def check_box_format(box_format: Any) -> None:
+    if box_format is not None:
+        check_names("box_format", [str(box_format)], BOX_FORMATS)
+
+
+class _RowReader:
+    """Gives the columns their roles, and notes which ones the rows have used."""
+
+    def __init__(self, table: Table, chosen: Roles, box_format: str | None) -> None:
+        self._table, self._box_format = table, box_format
+        self._roles, self._chosen = with_chosen(chosen), dict(chosen)
+        self._used: dict[str, dict[str, None]] = {role: {} for role in ROLES}
+        table.entries = [(place, _checked(values)) for place, values in table.entries]
+        rows = [values for _, values in table.entries if not isinstance(values, str)]
+        names = dict.fromkeys(name for values in rows for name in values)
+        for name in (name for given in chosen.values() for name in given if name not in names):
+            raise InputError(f"columns= names {name!r}, but the dataset has only {', '.join(names)}.")
+        texts = {name for role, given in self._roles.items() if role != "media" for name in given}
+        self._pictures = [n for n in names if n not in texts and any(holds_media(v.get(n)) for v in rows)]
+        self._embedded = {n for n in self._pictures if any(is_embedded(v.get(n)) for v in rows)}
+        if "media" not in chosen:
+            self._find_media(names, rows)
+        sets = [*_CORNERS, *(_SIZES if box_format in ("xywh", "cxcywh") else ())]
+        self._corners = () if "box" in chosen else next((s for s in sets if set(s) <= names.keys()), ())
+        self._letters = () if "options" in chosen else choices.option_columns(names)
+
+    def _find_media(self, names: Mapping[str, None], rows: list[dict[str, Any]]) -> None:
+        named = [name for name in self._roles["media"] if name in names]
+        stored = [n for n in self._pictures if any(_is_stored(values.get(n)) for values in rows)]
+        # A table that embeds its pictures often keeps their old file names too.
+        if (named and not stored) or set(named[:1]) & set(stored) or not (found := stored or self._pictures):
+            return
+        if len({name.rstrip("0123456789") for name in found}) > 1:
+            raise InputError(
+                f"The columns {', '.join(found)} all hold pictures: say which the model gets, "
+                f"as in columns={{'media': {found[0]!r}}}."
+            )
+        self._chosen["media"] = self._roles["media"] = tuple(
+            sorted(found, key=lambda name: (len(name), name))
+        )
+
+    def read(self, place: str, values: Mapping[str, Any] | str) -> Row:
         try:
             if isinstance(values, str):
                 raise InputError(values)
-            rows.append(_row(place, values, base))
+            return self._row(place, values)
+        except NotCornersError as error:
+            raise InputError(f"{place}: {error}") from None
         except InputError as error:
-            rows.append(Row(place=place, error=f"{place}: {error}"))
-    if not rows:
-        raise InputError(f"The dataset {str(dataset)!r} has no rows, pictures or videos: add some.")
-    # A key that a line of JSON leaves out is the same as an empty cell.
-    empty = dict.fromkeys(name for row in rows for name in row.columns)
-    return [row if row.error else replace(row, columns=empty | dict(row.columns)) for row in rows]
+            return Row(place=place, error=f"{place}: {error}")
 
-
-def fill_in(template: str, row: Row) -> str | None:
-    """Replace {prompt} and {column} by the row's values. None if it quotes a prompt that the row lacks."""
-    if not row.place:
-        return template
-    values = {**dict.fromkeys(ROLES["prompt"], row.prompt), **row.columns}
-    if row.prompt is None and _quoted(template).keys() & set(ROLES["prompt"]) - row.columns.keys():
-        return None
-
-    def value(match: re.Match[str]) -> str:
-        found = values.get(column_name(match[1]), match[0])
-        return "" if found is None else str(found)
-
-    return _QUOTED.sub(value, template)
-
-
-def unfilled(template: str, row: Row) -> list[str]:
-    """What looks like a quoted column, but names none."""
-    known = {*ROLES["prompt"], *row.columns}
-    return [text for name, text in _quoted(template).items() if name not in known]
-
-
-def _quoted(template: str) -> dict[str, str]:
-    return {column_name(match[1]): match[0] for match in _QUOTED.finditer(template)}
-
-
-def read_expected(value: Any) -> tuple[str | list[str] | None, XYXY | None]:
-    """An answer or several, or else a box."""
-    value = _unpacked(value)
-    if isinstance(value, Box):
-        return None, _box(value)
-    if isinstance(value, list | tuple):
-        if len(value) == 4 and all(isinstance(entry, Real) for entry in value):
-            return None, _box(value)
-        return [_text("expected answer", entry) for entry in value] or None, None
-    if isinstance(value, str):
-        with suppress(InputError):
-            return value, _box(value)  # "1, 2, 30, 40" may be either, so it is scored both ways
-    return None if value is None else _text("expected answer", value), None
-
-
-def _row(place: str, values: Mapping[str, Any], base: Path) -> Row:
-    for name, value in values.items():
-        limits.check_nesting(f"the column {name!r}", value)
-    columns = {name: None if _is_empty(value) else value for name, value in values.items()}
-    if not columns.keys() & {*ROLES["media"], *ROLES["prompt"]}:
-        raise InputError(f"no 'media' or 'prompt' among {', '.join(columns) or 'its keys'}: add one.")
-
-    def take(role: str) -> Any:
-        present = [name for name in ROLES[role] if name in columns]
+    def _take(self, role: str, columns: dict[str, Any], keep: bool = False) -> dict[str, Any]:
+        """The role's filled values by name: from all of its chosen columns, or else from the first."""
+        present = [name for name in self._roles[role] if name in columns]
+        if not present:
+            return {}
         filled = [name for name in present if columns[name] is not None]
-        for name in set(present) - set(filled):
-            del columns[name]
-        return columns.pop(filled[0]) if filled else None
+        taken = {name: columns[name] for name in (filled if role in self._chosen else filled[:1])}
+        self._used[role].update(dict.fromkeys(taken))
+        for name in present:
+            # A prompt may quote a column by its own name, whatever role it has been given.
+            if not keep and name in ROLES[role] and (name in taken or name not in filled):
+                del columns[name]
+        return taken
 
-    has_media = any(name in columns for name in ROLES["media"])
-    given, prompt, corners = _unpacked(take("media")), take("prompt"), take("box")
-    if has_media and given is None:
-        raise InputError("the media is empty: name a file, or write [] for text alone.")
-    for name, value in () if has_media else columns.items():
-        # Otherwise the model would answer without its picture, and nobody would know.
-        if isinstance(value, str) and has_media_name(value):
-            raise InputError(f"the column {name!r} names a file, but only 'media' is read: rename it.")
-    expected, box = read_expected(take("expected"))
-    if corners is None and all(name in columns for name in _CORNERS):
-        corners = [columns.pop(name) for name in _CORNERS]
-        corners = None if corners == [None] * 4 else corners
-    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    named = all(isinstance(item, str) and not re.match(r"(?i)\s*data:", item) for item in listed)
-    return Row(
-        tuple(_located(item, base) for item in listed),
-        tuple(_shown(item.strip()) for item in listed) if named else (),
-        None if prompt is None else _text("prompt", prompt),
-        expected,
-        box if corners is None else _box(corners),
-        json.loads(json.dumps(columns, default=_plain), parse_constant=lambda _: None),  # JSON has no NaN
-        place,
-    )
+    def _row(self, place: str, values: Mapping[str, Any]) -> Row:
+        columns = {name: None if _is_empty(value) else value for name, value in values.items()}
+        has_media = any(name in columns for name in self._roles["media"])
+        if not has_media and not columns.keys() & {*self._roles["prompt"], *self._roles["turns"]}:
+            raise InputError(f"no 'media' or 'prompt' among {', '.join(columns) or 'its keys'}: add one.")
+        given = self._take("media", columns)
+        listed = [item for value in given.values() for item in _as_list(unpacked(value))]
+        prompt = next(iter(self._take("prompt", columns).values()), None)
+        name, answer = next(iter(self._take("expected", columns).items()), ("", None))
+        if prompt is None and (turns := self._take("turns", columns, keep=True)):
+            prompt, said, shown, has_more = first_exchange(*turns.values())
+            answer, listed = said if answer is None else answer, listed or shown
+            if has_more:
+                self._table.cautions.append("Only the first question and answer of a conversation are used.")
+        if has_media and not given and not listed:
+            raise InputError("the media is empty: name a file, or write [] for text alone.")
+        for other in self._pictures:
+            if other not in given and "media" not in self._chosen and holds_media(columns.get(other)):
+                if not has_media:
+                    raise InputError(
+                        f"the column {other!r} names a file: give columns={{'media': {other!r}}}."
+                    )
+                self._table.cautions.append(
+                    f"The column {other!r} also holds or names pictures, which the model does not get. "
+                    "Say which columns it gets with columns={'media': [...]}."
+                )
+        expected, boxes = read_expected(answer, self._box_format, only_answers=name == "answers")
+        boxes, choice = self._boxes(columns) or boxes, self._choice(columns)
+        names = tuple(map(_name, listed))
+        return Row(
+            tuple(
+                item if isinstance(item, StoredPicture) else located(item, self._table.base)
+                for item in listed
+            ),
+            names if all(names) else (),
+            None if prompt is None else as_text("prompt", prompt),
+            expected,
+            boxes,
+            {name: _as_json(value) for name, value in columns.items() if name not in self._embedded},
+            place,
+            choice=choice,
+        )
+
+    def _boxes(self, columns: dict[str, Any]) -> tuple[XYXY, ...]:
+        # "boxes" may as well be a count, so only a list makes it the row's boxes.
+        if "box" not in self._chosen and not isinstance(unpacked(columns.get("boxes", [])), list):
+            count = columns.pop("boxes")
+            boxes, columns["boxes"] = self._boxes(columns), count
+            return boxes
+        found = [*self._take("box", columns).values()]
+        if not found and self._corners and columns.keys() >= set(self._corners):
+            self._used["box"].update(dict.fromkeys(self._corners))
+            take = columns.pop if self._corners == _CORNERS[0] else columns.get
+            found = [value for name in self._corners if (value := take(name)) is not None]
+        return read_boxes(found if found[1:] else found[0], self._box_format) if found else ()
+
+    def _choice(self, columns: dict[str, Any]) -> Choice | None:
+        found = self._take("options", columns, keep=True)
+        names = self._chosen.get("options", ()) if found else self._letters
+        if len(names) > 1:
+            options = [columns.get(name) for name in names]
+            while options and options[-1] is None:
+                options.pop()
+            if None in options:
+                options = ["" if option is None else option for option in options]
+        else:
+            names, options = tuple(found), unpacked(next(iter(found.values()), []))
+            options = [*options.values()] if isinstance(options, Mapping) else options
+        if not isinstance(options, list | tuple) or not all(isinstance(o, str | Real) for o in options):
+            self._table.cautions.append(f"{names[0]!r} is not a list of texts, so prompts do not list it.")
+            return None
+        if not options:
+            return None
+        choices.check_count(options)
+        self._used["options"].update(dict.fromkeys(names))
+        return Choice(choices.without_letters([as_text("option", option) for option in options]), names)
+
+    def with_letters(self, rows: list[Row]) -> list[Row]:
+        asked = {i: (r.choice, r.expected) for i, r in enumerate(rows) if r.choice and r.expected is not None}
+        if not asked:
+            return rows
+        cautions: list[str] = []
+        answers = [(choice.options, _only(answer)) for choice, answer in asked.values()]
+        if not any(letters := choices.answer_letters(answers, cautions)):
+            names, self._used["options"] = ", ".join(self._used["options"]), {}
+            self._table.cautions.append(f"No answer is an option in {names}, so prompts do not list them.")
+            return [replace(row, choice=None) for row in rows]
+        self._table.cautions += cautions
+        for (i, (choice, _)), letter in zip(asked.items(), letters):
+            rows[i] = replace(rows[i], choice=replace(choice, letter=letter))
+        return rows
+
+    def summary(self, kept: Mapping[str, None]) -> str:
+        box = f"box ({self._box_format or 'xyxy'})"
+        labels = {"box": box, "turns": "prompt and expected"}
+        parts = [
+            f"{labels.get(role, role)}: {', '.join(names)}" for role, names in self._used.items() if names
+        ]
+        parts = parts if self._used["media"] or self._used["turns"] else ["media: none", *parts]
+        used = {name for names in self._used.values() for name in names}
+        for label, names in ("copied to the table", kept), ("not used", sorted(self._embedded)):
+            if rest := [name for name in names if name not in used]:
+                parts.append(f"{label}: {', '.join(rest)}")
+        count = len(self._table.entries)
+        text = f"Dataset of {count:,} row{'s' * (count != 1)}. Columns for {'; '.join(parts)}."
+        return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
+def _checked(values: dict[str, Any] | str) -> dict[str, Any] | str:
+    try:
+        for name, value in () if isinstance(values, str) else values.items():
+            if isinstance(value, list | tuple | dict):
+                limits.check_nesting(f"the column {name!r}", value)
+    except InputError as error:
+        return str(error)
+    return values
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _only(answer: str | list[str]) -> str:
+    return answer if isinstance(answer, str) else answer[0] if len(set(answer)) == 1 else ""
+
+
+def _is_stored(value: Any) -> bool:
+    return any(isinstance(item, StoredPicture) for item in _as_list(value))
 
 
 def _is_empty(value: Any) -> bool:
     """pandas writes NaN for an empty cell."""
-    return not value.strip() if isinstance(value, str) else isinstance(value, Real) and math.isnan(value)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _shown(item: str) -> str:
-    return url_name(item) if re.match(r"(?i)https?://", item) else item
-
-
-def _located(item: Any, base: Path) -> Any:
-    if not isinstance(item, str) or re.match(r"(?i)\s*(https?|file|data):", item):
-        return item
-    spellings = [base / os.path.expanduser(path) for path in (item.strip(), item.strip().replace("\\", "/"))]
-    return str(next((path for path in spellings if os.path.exists(path)), spellings[0]))
-
-
-def _box(value: Any) -> XYXY:
-    corners: Sequence[Any] = value
     if isinstance(value, str):
-        inner = value.strip("[]() ")
-        corners = re.split(r"\s*;\s*" if ";" in inner else r"[\s,()\[\]]+", inner)
-    if isinstance(corners, list | tuple):
-        commas = any(isinstance(corner, str) and "," in corner for corner in corners)
-        corners = [_decimal(corner, commas) if isinstance(corner, str) else corner for corner in corners]
-    try:
-        x1, y1, x2, y2 = bounds(corners)
-    except InputError:
-        raise InputError(f"the box {value!r} is not four numbers: write x1, y1, x2, y2.") from None
-    for edge in corners[2:] if isinstance(corners, list) and max(x2, y2) > 1 else ():
-        # As a decimal, it would end the box within ten pixels of the picture's corner.
-        if isinstance(edge, str) and re.fullmatch(r"[1-9]\.\d{3}", edge):
-            raise InputError(f"{edge!r} may have thousands or decimals: write it with no thousands mark.")
-    if x2 <= x1 or y2 <= y1:
-        raise InputError(f"the box {value!r} is empty: write x1, y1, x2, y2, not a width and height.")
-    if max(x2, y2) <= 1:
-        raise InputError(f"the box {value!r} is in fractions: write pixels of the original picture.")
-    return x1, y1, x2, y2
+        return not value or value.isspace()
+    return not isinstance(value, int | StoredPicture) and isinstance(value, Real) and math.isnan(value)
 
 
-def _decimal(number: str, commas: bool) -> str:
-    """Without thousands marks, and with a decimal point. `commas` is whether its box has any."""
-    number = re.sub(r"(?<=\d)[ '](?=\d{3})", "", unicodedata.normalize("NFKC", number))
-    if commas and re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", number):
-        raise InputError(f"{number!r} may have thousands or decimals: write it with no thousands mark.")
-    return re.sub(r"[.,](?=\d{3}[.,])", "", number).replace(",", ".")
+def _as_json(value: Any) -> Any:
+    def plain(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else str(value)
+
+    if type(value) in _SCALARS:
+        return value
+    return json.loads(json.dumps(value, default=plain), parse_constant=lambda _: None)  # JSON has no NaN
 
 
-def _unpacked(value: Any) -> Any:
-    """A list, also where a CSV cell spells it as JSON."""
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        try:
-            with suppress(ValueError):
-                value = json.loads(value)
-        except RecursionError:
-            raise limits.too_deep("a value") from None
-    limits.check_nesting("a value", value)
-    return value.tolist() if getattr(value, "ndim", None) in (0, 1) else value
-
-
-def _text(what: str, value: Any) -> str:
-    if not isinstance(value, str | Real):
-        raise InputError(f"the {what} {value!r} is not text: write a string.")
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+def _name(item: Any) -> str:
+    """What the dataset calls a picture. Empty if it has no name there."""
+    if isinstance(item, StoredPicture):
+        return item.name
+    item = item.get("path") if isinstance(item, Mapping) else item
+    if not isinstance(item, str) or is_embedded(item) or re.match(r"(?i)\s*data:", item):
+        return ""
+    return url_name(item.strip()) if re.match(r"(?i)\s*https?://", item) else item.strip()

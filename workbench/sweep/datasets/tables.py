@@ -1,50 +1,120 @@
-"""Read a folder, a CSV file, JSON Lines or a table in memory into values by column, however it was saved."""
+"""Read a folder, a file or a table in memory into values by column, however it was saved."""
 
-import csv
-import io
 import json
-import mimetypes
 import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
-from workbench.media.sources import formats
+from charset_normalizer import from_bytes
 
-# What a column may be called. Of two names for one role, the earlier wins.
-ROLES = {
-    "media": (
-        *("media", "image", "images", "video", "picture", "photo", "image_path", "video_path", "image_file"),
-        *("file_name", "filename", "file_path", "file", "path", "image_url", "url"),
-    ),
-    "prompt": ("prompt", "question", "query"),
-    "expected": ("expected", "expected_answer", "answer", "answers"),
-    "box": ("box", "expected_box", "bbox"),
-}
-_HEADER_WITHIN = 30  # rows
+from workbench.errors import InputError
+from workbench.sweep.datasets.coco import coco_entries, coco_folder, is_coco
+from workbench.sweep.datasets.columns import Roles, column_name
+from workbench.sweep.datasets.delimited import Entry, csv_entries, workbook_entries
+from workbench.sweep.datasets.pictures import has_media_name, is_media_head
+
 _INDEXES = ("metadata.csv", "metadata.jsonl")
 
-Entry = tuple[str, "Mapping[str, Any] | str"]  # where a row is, and its values or what is wrong with it
+
+@dataclass
+class Table:
+    entries: list[Entry]
+    base: Path  # what its paths are relative to
+    is_coco: bool = False
+    cautions: list[str] = field(default_factory=list)
 
 
-def read_entries(dataset: Any) -> tuple[Iterator[Entry], Path]:
-    """The entries, and the folder that their paths are relative to."""
-    if isinstance(dataset, str | os.PathLike):
-        path = Path(dataset).expanduser()
-        path = next((path / name for name in _INDEXES if os.path.isfile(path / name)), path)
-        return (_folder(path), path) if os.path.isdir(path) else (_file(path), path.parent)
+def read_table(dataset: Any, roles: Roles, root: Path | None) -> Table:
+    try:
+        if isinstance(dataset, str | os.PathLike):
+            return _from_path(Path(dataset).expanduser(), roles, root)
+        return Table(
+            [_entry(f"Row {n}", row) for n, row in enumerate(_rows(dataset, root), 1)], root or Path()
+        )
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This dataset needs {error.name}: run pip install '.[datasets]' in the vlm-workbench folder."
+        ) from None
+
+
+def _rows(dataset: Any, root: Path | None) -> Any:
+    if hasattr(dataset, "with_format") and hasattr(dataset, "select"):
+        from workbench.sweep.datasets.arrow import DatasetReader, read_rows
+
+        return read_rows(DatasetReader(dataset), root or Path())
+    if hasattr(dataset, "with_format"):
+        remedy = (
+            f"choose a split, as in dataset[{next(iter(dataset), 'test')!r}]"
+            if isinstance(dataset, Mapping)
+            else "load it without streaming, or give list(dataset.take(1000))"
+        )
+        raise InputError(f"dataset is a {type(dataset).__name__}: {remedy}.")
     if hasattr(dataset, "notna") and hasattr(dataset, "columns"):
-        dataset = dataset.astype(object).where(dataset.notna(), None).to_dict("records")
+        if dataset.columns.has_duplicates:
+            twice = dataset.columns[dataset.columns.duplicated()][0]
+            raise InputError(f"The dataset has two columns called {twice!r}: rename one.")
+        return dataset.astype(object).where(dataset.notna(), None).to_dict("records")
     if not isinstance(dataset, list | tuple):
         raise InputError(
-            f"dataset is a {type(dataset).__name__}: give a folder, a CSV or JSON Lines file, "
-            "a DataFrame or a list of dicts."
+            f"dataset is a {type(dataset).__name__}: give a folder, a CSV, JSON, Parquet or xlsx file, "
+            "a Hugging Face dataset, a DataFrame or a list of dicts."
         )
-    return (_entry(f"Row {n}", values) for n, values in enumerate(dataset, 1)), Path()
+    return dataset
+
+
+def _from_path(path: Path, roles: Roles, root: Path | None) -> Table:
+    path = next((path / name for name in _INDEXES if os.path.isfile(path / name)), path)
+    if os.path.isdir(path):
+        if not (entries := [*_folder(path)]) and (shards := sorted(path.glob("*.parquet"))):
+            return _parquet(path, shards, root or path)
+        if root is not None:
+            raise InputError(f"{path} is a folder of pictures, so media_root has no effect: remove it.")
+        return Table(entries, path)
+    base, cautions = root or path.parent, list[str]()
+    try:
+        with path.open("rb") as file:
+            if (head := file.read(4)) == b"PAR1":
+                return _parquet(path, [path], base)
+            if head == b"PK\x03\x04":
+                return Table(workbook_entries(path, roles, cautions), base, cautions=cautions)
+            data = head + file.read()
+    except InputError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot open the dataset '{path}': {cause}. Check the path.") from None
+    # A short table has too few letters to tell code pages apart, so Excel's western one is the only one.
+    encodings = [json.detect_encoding(data).removesuffix("-sig"), "cp1252"]
+    if (decoded := from_bytes(data, cp_isolation=encodings, preemptive_behaviour=False).best()) is None:
+        raise InputError(f"{path} is not text in a known encoding: save it as 'CSV UTF-8', or as .xlsx.")
+    if decoded.encoding == "cp1252" and not data.isascii():
+        cautions.append(
+            f"{path.name} was read as Windows-1252 text. If its letters are wrong, save it as UTF-8."
+        )
+    text = re.sub(r"\r\n?", "\n", str(decoded))
+    if fenced := re.fullmatch(r"(?s)\s*```\w*(\n.*\n)```\s*", text):  # as pasted from a chat
+        text = fenced[1]
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not re.match(r"\s*(\[\s*)?\{", text):
+        return Table(csv_entries(path.name, text, roles), base, cautions=cautions)
+    entries = [*_json(path.name, text)]
+    if len(entries) == 1 and isinstance(whole := entries[0][1], dict) and is_coco(whole):
+        first = next((str(image.get("file_name")) for image in whole["images"]), "")
+        return Table([*coco_entries(path.name, whole)], root or coco_folder(path, first), True, cautions)
+    return Table(entries, base, cautions=cautions)
+
+
+def _parquet(path: Path, shards: list[Path], base: Path) -> Table:
+    from workbench.sweep.datasets.arrow import ParquetReader, read_rows
+
+    if len(splits := sorted({re.split(r"[-_]?\d", shard.stem)[0] for shard in shards})) > 1:
+        raise InputError(f"{path} holds the splits {', '.join(splits)}: give one file, or a folder with one.")
+    rows = read_rows(ParquetReader([shard.absolute() for shard in shards]), base.absolute())
+    name = path.name
+    return Table([(f"{name}, row {n}", values) for n, values in enumerate(rows, 1)], base)
 
 
 def _folder(folder: Path) -> Iterator[Entry]:
@@ -66,29 +136,8 @@ def _is_media(path: Path) -> bool:
         return True
     with suppress(OSError), path.open("rb") as file:
         head = file.read(1024)
-        return bool(formats.picture_format(head) or formats.video_format(head))
+        return b"\0" in head and is_media_head(head)  # a caption may begin with a format's signature
     return False
-
-
-def has_media_name(name: str) -> bool:
-    kind = mimetypes.guess_type("file" + os.path.splitext(name)[1])[0]
-    return (kind or "").startswith(("image/", "video/"))
-
-
-def _file(path: Path) -> Iterator[Entry]:
-    try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8', or as JSON Lines.") from None
-    except (OSError, ValueError) as error:
-        cause = getattr(error, "strerror", error)
-        raise InputError(f"Cannot open the dataset '{path}': {cause}. Check the path.") from None
-    text = re.sub(r"\r\n?", "\n", text)
-    if fenced := re.fullmatch(r"(?s)\s*```\w*(\n.*\n)```\s*", text):  # as pasted from a chat
-        text = fenced[1]
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"\s*(\[\s*)?\{", text)
-    return _json(path.name, text) if is_json else _csv(path.name, text)
 
 
 def _json(name: str, text: str) -> Iterator[Entry]:
@@ -119,54 +168,3 @@ def _entry(place: str, values: Any) -> Entry:
     if not isinstance(values, Mapping):
         return place, f'a {type(values).__name__} is not a row: write {{"media": ..., "prompt": ...}}.'
     return place, {column_name(str(key)): value for key, value in values.items()}
-
-
-def _csv(name: str, text: str) -> Iterator[Entry]:
-    delimiter, skipped, header = _find_header(name, text)
-    if repeated := [column for column in header if column and header.count(column) > 1]:
-        raise InputError(f"{name} has two columns called {repeated[0]!r}: rename one.")
-    lines = io.StringIO(text).readlines()
-    # strict would also refuse a space after a closing quote. So an open one shows by swallowing this line.
-    end = "\n\0\n"
-    reader = csv.reader([*lines[skipped:], *end.splitlines(True)], delimiter=delimiter, skipinitialspace=True)
-    while True:
-        place = f"{name}, line {skipped + reader.line_num + 1}"
-        try:
-            cells = [cell.strip() for cell in next(reader)]
-        except csv.Error as error:
-            raise InputError(f"{place}: {error}. Close the quote that opens there.") from None
-        if cells == ["\0"]:
-            return
-        if cells and cells[-1].endswith("\0"):
-            raise InputError(f"{place}: a quote opens and never closes. Close it, or double it.")
-        if not any(cells) or list(map(column_name, cells)) == header:
-            continue
-        if any(cells[max(i for i, column in enumerate(header) if column) + 1 :]):
-            yield place, f"more values than the header has columns: quote any that holds {delimiter!r}."
-        else:
-            cells += [""] * (len(header) - len(cells))
-            yield place, {column: cell for column, cell in zip(header, cells) if column}
-
-
-def _find_header(name: str, text: str) -> tuple[str, int, list[str]]:
-    """The delimiter, the lines up to and including the header, and its names: whatever knows most roles."""
-    best, most = None, 0
-    top = [*islice(io.StringIO(text), _HEADER_WITHIN)]
-    for number, line in enumerate(top, 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([line[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
-            names = [column_name(cell) for cell in cells]
-            roles = {role for role, aliases in ROLES.items() if set(aliases) & set(names)}
-            if roles & {"media", "prompt"} and len(roles) > most:
-                best, most = (delimiter, number, names), len(roles)
-    if best is None:
-        first = next((line.strip()[:80] for line in top if line.strip()), "")
-        raise InputError(
-            f"{name} has no header with a 'media' or 'prompt' column (it starts with {first!r}): "
-            "add one, as in media,prompt,expected."
-        )
-    return best
-
-
-def column_name(column: str) -> str:
-    return re.sub(r"[\s-]+", "_", column.strip("\ufeff \t\n\xa0").casefold())

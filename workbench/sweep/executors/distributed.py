@@ -10,6 +10,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from operator import methodcaller
 from typing import Any
 
 import ray
@@ -19,7 +20,6 @@ from ray.exceptions import RayError, RayTaskError
 from workbench.errors import EngineError, InputError
 from workbench.inspect.tensors.capture import CaptureSpec
 from workbench.runtime.core import Runtime
-from workbench.sweep.datasets.inputs import Input
 from workbench.sweep.executors.cluster import cluster_is_given, connected
 from workbench.sweep.executors.local import Outcome, answer_all, by_media
 from workbench.sweep.executors.worker import LoadResult, Worker, WorkerConfig, cards_at, cards_of
@@ -170,7 +170,7 @@ class _Pool:
         """Files are read only now, so the caller's memory holds no more of them than is in flight."""
         while self._queue and (free := [actor for actor in self._actors if actor.takes(self._queue[0])]):
             actor, batch = min(free, key=lambda actor: len(actor.batches)), self._queue.popleft()
-            portable, sent = cache(Input.portable), {}
+            portable, sent = cache(methodcaller("portable")), {}
             for task in batch.tasks:
                 try:
                     sent[task.id] = replace(task, inputs=tuple(map(portable, task.inputs)), record={})

@@ -14,6 +14,7 @@ from workbench.media.digest import content_digest
 from workbench.media.images.loading import decode_picture, open_picture, stated_crop
 from workbench.media.sources import formats
 from workbench.media.sources.files import MediaFile
+from workbench.sweep.datasets.inputs import StoredInput
 from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, RunFolder
 
@@ -39,6 +40,12 @@ def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[li
     for record in answered:
         if record["id"] not in planned:
             raise InputError(f"{folder.path} holds another sweep: {_difference(record, tasks)}. {_REMEDY}")
+        # The id of a cell whose picture lies in a table holds that picture's place, and not its hash.
+        for item, was in zip(planned[record["id"]].inputs, record["media"]):
+            if isinstance(item, StoredInput) and item.sha256 != was.get("sha256"):
+                raise InputError(
+                    f"{folder.path} holds another sweep: {item.name} has changed since. {_REMEDY}"
+                )
     answers = {
         record["id"]: record["answer"]
         for record in answered
@@ -159,6 +166,10 @@ def _is_read_differently(content: Any) -> bool:
     return isinstance(content, Image.Image) and decode_picture(content).profile_matters
 
 
+def _is_unread(planned: Record, saved: Record) -> bool:
+    return "sha256" not in planned and planned["name"] == saved["name"]
+
+
 def _difference(record: Record, tasks: Sequence[Task]) -> str:
     """Why a saved cell is not among the tasks."""
     for task in tasks:
@@ -166,7 +177,7 @@ def _difference(record: Record, tasks: Sequence[Task]) -> str:
             return f"it has an answer for a row that now fails ({task.record['error'].rstrip('.')})"
     media = [item for task in tasks for item in task.record["media"]]
     for item in record["media"]:
-        if not any(item["sha256"] == other.get("sha256") for other in media):
+        if not any(item["sha256"] == other.get("sha256") or _is_unread(other, item) for other in media):
             listed = any(item["name"] == other["name"] for other in media)
             return f"{item['name']} {'has changed since' if listed else 'is in it, but not in this one'}"
     if not any(task.prompt == record["prompt"] for task in tasks):

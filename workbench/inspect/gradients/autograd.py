@@ -17,20 +17,31 @@ from workbench_kernels.int4 import Int4Matrix
 PANEL_WEIGHTS = 1 << 22
 
 
-def differentiable_ops(device: torch.device) -> Ops:
-    """The plain torch ops, for float32 activations and weights of any stored dtype."""
+def differentiable_ops(engine_ops: Ops, device: torch.device, dtype: torch.dtype) -> Ops:
+    """The plain torch ops, for float32 activations and weights of any stored dtype.
+
+    An engine that computes in float32 on a CPU lends its products, which need no widened weights.
+    """
     plain = select_ops(device, torch.float32, "reference")
 
     def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return plain.layer_norm(x, weight.float(), bias.float(), eps)
 
-    return replace(plain, linear=_linear, linear_int4=_linear, layer_norm=layer_norm)
+    def product(name: str) -> Callable[..., Tensor]:
+        lent = dtype == torch.float32 and engine_ops.choices[name].backend == "cpu"
+        return partial(_linear, getattr(engine_ops, name) if lent else None)
+
+    return replace(plain, linear=product("linear"), linear_int4=product("linear_int4"), layer_norm=layer_norm)
 
 
 def _linear(
-    x: Tensor, weight: Tensor | Int4Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+    kernel: Callable[..., Tensor] | None,
+    x: Tensor,
+    weight: Tensor | Int4Matrix,
+    bias: Tensor | None,
+    out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    out = _Product.apply(x, weight)
+    out = _Product.apply(x, weight, kernel)
     return out if bias is None else out + bias
 
 
@@ -38,19 +49,21 @@ class _Product(torch.autograd.Function):
     """x @ weight.T. Autograd's own product would keep a float32 copy of the weight for the way back."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | Int4Matrix) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | Int4Matrix, kernel: Callable[..., Tensor] | None) -> Tensor:
         ctx.weight = weight
+        if kernel is not None:
+            return kernel(x.detach().contiguous(), weight, None)
         out = x.new_empty(len(x), weight.shape[0])
         for rows, panel in _panels(weight):
             out[:, rows] = x @ panel.T
         return out
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         total = gradient.new_zeros(len(gradient), ctx.weight.shape[1])
         for rows, panel in _panels(ctx.weight):
             total.addmm_(gradient[:, rows], panel)
-        return total, None
+        return total, None, None
 
 
 def _panels(weight: Tensor | Int4Matrix) -> Iterator[tuple[slice, Tensor]]:

@@ -108,7 +108,7 @@ class _Pass:
         self._model = _differentiable_model(runner)
         self._runner, self._prompt, self._ids, self._left = runner, run.prompt, ids, left
         self._probes = [one.probe for one in found]
-        self._ops = differentiable_ops(runner.device)
+        self._ops = differentiable_ops(runner.ops, runner.device, runner.dtype)
         self._anchor = torch.zeros((), device=runner.device, requires_grad=True)
         self._edits = [tap for tap in run.taps if not isinstance(tap, Capture)]
         self._tapper = ProbingTapper(self._edits, found, self._anchor, record=first)

@@ -7,7 +7,6 @@ from functools import cache, partial
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image
 from torch import Tensor
 
 from workbench.checks import check_names
@@ -15,21 +14,19 @@ from workbench.errors import InputError
 from workbench.grounding import Box, Point
 from workbench.inspect.attention import combine as maps
 from workbench.inspect.attention.calibration import DEFAULT_TOP, calibration_of
-from workbench.inspect.attention.faithfulness import FRACTIONS, Faithfulness, faithfulness
+from workbench.inspect.attention.picture_map import PictureMap
 from workbench.inspect.attention.rows import generic_row, mean_row
 from workbench.inspect.layout import to_grid, token_map
-from workbench.inspect.overlay import draw_maps
 from workbench.inspect.selection import Selection, select
 from workbench.inspect.selector import TextTokens, select_in_text
 from workbench.runtime.answer import TokenOffsets, regions_of
 from workbench.runtime.run import Run
-from workbench.viz import html
 
 LayersAndHeads = tuple[list[int], list[int]]  # layers and heads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Attention:
+class Attention(PictureMap):
     """The weights of one query, or the mean of several, and a map of each picture made from them."""
 
     text: str
@@ -42,32 +39,6 @@ class Attention:
     _media: Sequence[int]  # of each grid
     _explains: Sequence[int]  # the answer tokens that `faithfulness` scores
     _caption: str
-
-    @property
-    def grid(self) -> Tensor:
-        if not self.grids:
-            raise InputError("The prompt has no picture, so there is no grid: use weights.")
-        return self.grids[0]
-
-    def draw(self) -> Image.Image:
-        """The map over the original, or a sheet of pictures and steps on one scale. Sinks get a cross."""
-        # Where the method has not discounted sinks, they would drown the other cells.
-        return draw_maps(self._run, self._by_media(), self.sinks, hide_sinks=self.method == "raw")
-
-    def faithfulness(
-        self, fractions: Sequence[float] = FRACTIONS, *, controls: int = 3, seed: int = 0
-    ) -> Faithfulness:
-        """Erase the map's highest cells, and as many elsewhere, and see what is left of the answer."""
-        return faithfulness(self._run, self._by_media(), self._explains, fractions, controls, seed)
-
-    def __repr__(self) -> str:
-        return self._caption
-
-    def _repr_html_(self) -> str:
-        return html.fragment(html.figure(self.draw(), repr(self)) if self.grids else repr(self))
-
-    def _by_media(self) -> dict[int, np.ndarray]:
-        return {media: grid.numpy() for media, grid in zip(self._media, self.grids)}
 
 
 def attention(

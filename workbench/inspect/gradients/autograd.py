@@ -49,7 +49,9 @@ class _Product(torch.autograd.Function):
     """x @ weight.T. Autograd's own product would keep a float32 copy of the weight for the way back."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | Int4Matrix, kernel: Callable[..., Tensor] | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | Int4Matrix, kernel: Callable[..., Tensor] | None
+    ) -> Tensor:
         ctx.weight = weight
         if kernel is not None:
             return kernel(x.detach().contiguous(), weight, None)

@@ -97,13 +97,13 @@ CALL: Table = {
 REQUEST: Table = {
     **_ignored("prompt_cache_key prompt_cache_retention service_tier request_id session_id", str),
     **_ignored("metadata prompt_cache_options", dict),
-    **_ignored("parallel_tool_calls include_reasoning", bool),
+    **_ignored("parallel_tool_calls", bool),
     **_refused("tool_choice function_call", _TOOLS, "none", "auto"),
-    **_refused("response_format", _FORMAT, {"type": "text"}),
     **_refused("guided_json guided_regex guided_choice guided_grammar structural_tag", _FORMAT),
     **_refused("guided_decoding_backend guided_whitespace_pattern", _FORMAT),
     **_refused("modalities audio", "the answer is always text, so leave it out", ["text"]),
-    **_refused("reasoning_effort verbosity", "say in the prompt how long the answer should be", "none"),
+    **_refused("reasoning_effort", "use enable_thinking in chat_template_kwargs", "none"),
+    **_refused("verbosity", "say in the prompt how long the answer should be", "none"),
     **_refused("documents", "put their text in a message", []),
     **_refused("echo return_prompt_text", "return_token_ids gives the prompt's tokens", False),
     **_refused("return_tokens_as_token_ids return_token_offsets", "use return_token_ids", False),
@@ -171,8 +171,9 @@ ENGINE: Table = {
     **_refused("video_pruning_rate", "lower fps or total_pixels", 0),
     **_refused("enable_sleep_mode", "close() frees the model's memory", False),
     **_refused("allowed_media_domains", "LLM reads any URL that you give it, so check them first"),
+    **_refused("reasoning_parser", "reasoning is always read from between <think> tags", "qwen3"),
     **_refused("speculative_config spec_method spec_model spec_tokens", _LEAVE),
-    **_refused("attention_config profiler_config kv_transfer_config reasoning_parser", _LEAVE),
+    **_refused("attention_config profiler_config kv_transfer_config", _LEAVE),
     **_refused("enable_return_routed_experts return_sampling_mask", _LEAVE, False),
 }
 

@@ -276,7 +276,7 @@ class Result:
         return Result(rerun(self._run, edits, settings))
 
     def follow_up(self, prompt: str, media: Any = None, **settings: Any) -> Result:
-        """The next turn, with any new `media`. Settings and edits carry over, but no constraint or prefill."""
+        """The next turn, with any new `media`. Settings and edits carry over. A constraint does not."""
         return Result(follow_up(self._run, prompt, media, settings))
 
     @cached_property

@@ -130,7 +130,7 @@ def test_the_panel_has_a_box_for_each_declaration_that_asks_for_one():
     from workbench.webui.settings import FIELDS, read_settings
 
     boxed = {name: example(cls, name) for cls in CLASSES for name, e in declared(cls).items() if e.box}
-    texts = [boxed[field.name][1][1] for field in FIELDS]
+    texts = [boxed[field.name][1][1] if field.name in boxed else "" for field in FIELDS]
     assert read_settings(texts) == {name: value for name, (value, _) in boxed.items()}
 
 

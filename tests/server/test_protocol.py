@@ -304,7 +304,7 @@ def test_values_that_ask_for_nothing_are_accepted(server):
     ("fields", "param", "words"),
     [
         ({"temprature": 1}, "temprature", "Did you mean 'temperature'"),
-        ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
+        ({"response_format": {"type": "json_schema"}}, "response_format", "go together"),
         (
             {"stream_options": {"continuous_usage_stats": True}},
             "stream_options.continuous_usage_stats",

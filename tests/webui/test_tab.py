@@ -98,8 +98,8 @@ def test_stopping_while_the_files_are_read(qwen, endless, leave):
 
 
 def test_a_comparison_is_one_batch(qwen, tab, monkeypatch):
-    batches, chat = [], qwen.chat
-    monkeypatch.setattr(qwen, "chat", lambda *args, **more: batches.append(args[0]) or chat(*args, **more))
+    batches, chat = [], qwen._answer
+    monkeypatch.setattr(qwen, "_answer", lambda *args, **more: batches.append(args[0]) or chat(*args, **more))
     small = {"max_tokens": "6", "max_pixels": "56x56"}
     tab.compare(qwen, [["What?", *boxes(**small)], ["", *boxes(**small, temperature="2", fps="3")]])
     assert [len(batch) for batch in batches] == [2]

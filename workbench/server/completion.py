@@ -110,7 +110,7 @@ class CompletionRequest:
         self._log_parts += [ascii(message[:200]) for message in cautions]
         reply_type = ChatReply if self._chat else TextReply
         model = service.model_name(body.model)
-        reply = reply_type(self._id, model, body, service.runtime.tokenizer, cautions)
+        reply = reply_type(self._id, model, body, service.runtime.tokenizer, cautions, runs[0].given_start)
         runs = await self._generate(runs, reply if body.stream else None)
         if body.stream:
             await self._send_events(reply.closing(runs), last=True)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any, Self, get_type_hints
+from typing import Annotated, Any, Literal, Self, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic_core import from_json
@@ -11,6 +11,7 @@ from pydantic_core import from_json
 from workbench import foreign_names
 from workbench.checks import declared
 from workbench.errors import InputError, not_supported, unknown_name
+from workbench.grammar import check_constraint
 from workbench.params import SAMPLING_NAMES, SamplingParams
 from workbench.server.refusals import Refusal
 
@@ -37,6 +38,19 @@ class StreamOptions(_Strict):
     include_usage: bool = False
 
 
+class NamedSchema(_Strict):
+    definition: dict[str, Any] = Field(alias="schema")
+    # The model does not see these, and the schema is always enforced.
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
 _SAMPLING_FIELDS: dict[str, Any] = {
     name: (hint | None, None)
     for name, hint in get_type_hints(SamplingParams).items()
@@ -52,6 +66,8 @@ class Body(_Sampling):
     user: str | None = None  # this and the next are for the log
     safety_identifier: str | None = None
     return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    include_reasoning: bool = True
 
     # Every sampling setting is inherited. These have another form or a tighter limit over HTTP.
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
@@ -96,6 +112,7 @@ class Body(_Sampling):
             "max_tokens": self._output_limit(),
             "stop": self._stops(),
             "logit_bias": self._bias(),
+            "structured_outputs": self._constraint(),
         }
         given = {name: value for name, value in fields.items() if value is not None}
         replaces = any(declared(SamplingParams)[name].replaces_sampling for name in given)
@@ -116,6 +133,21 @@ class Body(_Sampling):
         if old is not None and new is not None and old != new:
             raise Refusal(400, f"max_tokens={old} but max_completion_tokens={new}: give one.", "max_tokens")
         return old if new is None else new
+
+    def _constraint(self) -> Any:
+        form = self.response_format or ResponseFormat(type="text")
+        try:
+            if (form.type == "json_schema") != (form.json_schema is not None):
+                raise InputError('response_format: "type": "json_schema" and "json_schema" go together.')
+            if form.type == "text":
+                return self.structured_outputs
+            if self.structured_outputs is not None:
+                raise InputError("response_format and structured_outputs each give a constraint: send one.")
+            if form.json_schema is None:
+                return {"json_object": True}
+            return {"json": check_constraint("json", "response_format", form.json_schema.definition)}
+        except InputError as error:
+            raise Refusal(400, str(error), "response_format", "invalid_value") from None
 
     def _stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -141,6 +173,7 @@ class ChatBody(Body):
     chat_template_kwargs: dict[str, bool | int | float] = Field({})  # a text could spell a special token
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    reasoning_effort: Literal["none"] | None = None
 
     @property
     def top_count(self) -> int | None:
@@ -167,7 +200,7 @@ def _asked(
         if value is None:
             continue
         param = prefix + name[:100]
-        if name in known:
+        if name in known and (name not in foreign_names.REQUEST or foreign[name].accepts(value)):
             fields[name] = value
         elif name not in foreign:
             raise Refusal(400, str(unknown_name("field", param, known)), param, "unknown_parameter")

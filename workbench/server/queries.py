@@ -15,7 +15,7 @@ from workbench.prompt import Kind
 from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import from_messages, from_raw
 from workbench.runtime.prompting import DEFAULT_MEDIA_LIMIT
-from workbench.runtime.query import Chat, Query
+from workbench.runtime.query import THINKING_SWITCH, Chat, Query
 from workbench.server.fetching import Fetcher
 from workbench.server.protocol import MAX_CHOICES, ChatBody, TextBody
 from workbench.server.refusals import Refusal
@@ -81,6 +81,8 @@ def chat_query(body: ChatBody, runtime: Runtime, fetcher: Fetcher) -> Query:
         "add_generation_prompt": body.add_generation_prompt and not body.continue_final_message,
         "continue_final_message": body.continue_final_message,
     }
+    if body.reasoning_effort == "none" and family.template_reads(THINKING_SWITCH):
+        variables.setdefault(THINKING_SWITCH, False)
     with _blaming("messages"):
         query = from_messages(messages, variables)
         assert isinstance(query.body, Chat)

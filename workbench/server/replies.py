@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from workbench.engine.request import Scored, Update
 from workbench.grounding import Box, Point
+from workbench.grounding.reasoning import UNFINISHED, ReasoningSplitter
 from workbench.models.tokenizer import Tokenizer
-from workbench.runtime.answer import read_regions
+from workbench.runtime.answer import answer_parts, read_regions
 from workbench.runtime.run import Run
 from workbench.server.protocol import Body
 
@@ -31,6 +32,7 @@ class Reply(ABC):
     body: Body
     tokenizer: Tokenizer
     cautions: list[str]
+    start: str  # the beginning of a chat's answer that its prompt gave
 
     def __post_init__(self) -> None:
         self._head = {"id": self.request_id, "created": int(time.time()), "model": self.model}
@@ -63,7 +65,8 @@ class Reply(ABC):
 
     def _choice(self, index: int, text: str, tokens: Sequence[Scored], finished: Run | None) -> Json:
         logprobs = None if self.body.top_count is None else self._logprobs(index, tokens)
-        choice = {"index": index, **self._text(text), "logprobs": logprobs, "finish_reason": None}
+        body = self._text(index, text, finished is not None)
+        choice = {"index": index, **body, "logprobs": logprobs, "finish_reason": None}
         if self.body.return_token_ids:
             choice["token_ids"] = [token.token_id for token in tokens]
         if finished is not None:
@@ -71,7 +74,9 @@ class Reply(ABC):
             choice["finish_reason"], choice["stop_reason"] = done.finish_reason, done.stop_reason
             choice["boxes"] = [_region(region) for region in regions if isinstance(region, Box)]
             choice["points"] = [_region(region) for region in regions if isinstance(region, Point)]
-            choice["warnings"] = [*self.cautions, warning] if warning else self.cautions
+            choice["warnings"] = [*self.cautions, *filter(None, [warning])]
+            if answer_parts(finished).final is None:
+                choice["warnings"].append(UNFINISHED)
             if self.body.return_token_ids:
                 choice["prompt_token_ids"] = finished.prompt.token_ids
         return choice
@@ -83,7 +88,7 @@ class Reply(ABC):
         )
 
     @abstractmethod
-    def _text(self, text: str) -> Json: ...
+    def _text(self, index: int, text: str, last: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json: ...
@@ -92,14 +97,23 @@ class Reply(ABC):
 class ChatReply(Reply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._splitters = [ReasoningSplitter(self.start) for _ in range(self.body.n)]
+
     def opening(self) -> list[Json]:
         choice = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
         return [self._chunk([{"index": index, **choice}]) for index in range(self.body.n)]
 
-    def _text(self, text: str) -> Json:
+    def _text(self, index: int, text: str, last: bool) -> Json:
+        splitter = self._splitters[index]
+        thought, content = splitter.add(text, last)
+        reasoning = thought if thought and self.body.include_reasoning else None
         if self.body.stream:
-            return {"delta": {"content": text}}
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+            delta = {"reasoning": reasoning} if reasoning else {}
+            return {"delta": delta if delta and not content else {**delta, "content": content}}
+        final = None if splitter.reasoning else content
+        return {"message": {"role": "assistant", "content": final, "refusal": None, "reasoning": reasoning}}
 
     def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:
         content = [
@@ -125,7 +139,7 @@ class TextReply(Reply):
             lambda: codecs.getincrementaldecoder("utf-8")("replace")
         )
 
-    def _text(self, text: str) -> Json:
+    def _text(self, index: int, text: str, last: bool) -> Json:
         return {"text": text}
 
     def _logprobs(self, index: int, tokens: Sequence[Scored]) -> Json:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import re
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from markupsafe import Markup
 
 from workbench.errors import InputError
+from workbench.grounding.reasoning import CLOSE, AnswerParts
 from workbench.models.family import Family
-from workbench.params import SAMPLING_NAMES
+from workbench.params import ANSWER_NAMES, SAMPLING_NAMES, SamplingParams
 from workbench.result import Result
+from workbench.runtime.answer import TokenOffsets, answer_parts
+from workbench.runtime.conversation import answer_turn
+from workbench.runtime.parsing import from_messages, from_question
+from workbench.runtime.query import THINKING_SWITCH, Query
 from workbench.viz import html
 from workbench.webui.attachments import Attachment
 
@@ -30,6 +35,7 @@ class Question:
     messages: list[Message]  # the whole conversation, this turn included
     sampling: dict[str, Any]
     unused: tuple[str, ...]  # media settings that none of the files can use
+    start: dict[str, Any] = field(default_factory=dict)  # prefill and thinking, if given
 
     @classmethod
     def of(
@@ -45,7 +51,11 @@ class Question:
         if not text or not text.strip():
             raise InputError("The prompt is empty: type a question.")
         sampling = {name: value for name, value in settings.items() if name in SAMPLING_NAMES}
-        sizing = {name: value for name, value in settings.items() if name not in sampling}
+        sizing = {name: value for name, value in settings.items() if name not in (*sampling, *ANSWER_NAMES)}
+        form = {name: value for name, value in settings.items() if name in ANSWER_NAMES}
+        if constraint := from_question(None, text).with_settings(form).params.structured_outputs:
+            sampling["structured_outputs"] = constraint
+        start = {name: form[name] for name in ("prefill", "thinking") if name in form}
         used: set[str] = set()
 
         def user(words: str, attached: Sequence[Attachment]) -> Message:
@@ -61,7 +71,22 @@ class Question:
             messages.append(user(earlier.question.text, earlier.question.files))
             messages.append({"role": "assistant", "content": earlier.text_with_markup})
         messages.append(user(text, files))
-        return cls(text, tuple(files), messages, sampling, tuple(name for name in sizing if name not in used))
+        unused = tuple(name for name in sizing if name not in used)
+        return cls(text, tuple(files), messages, sampling, unused, start)
+
+    def query(self) -> Query:
+        query = replace(from_messages(self.messages), params=SamplingParams(**self.sampling))
+        return query.with_settings(self.start)
+
+    def chat_arguments(self) -> tuple[list[Message], dict[str, Any]]:
+        """The messages and keywords that ask the same of `llm.chat`."""
+        messages, keywords = list(self.messages), dict[str, Any]()
+        if "prefill" in self.start:
+            messages.append({"role": "assistant", "content": self.start["prefill"]})
+            keywords["continue_final_message"] = True
+        if "thinking" in self.start:
+            keywords["chat_template_kwargs"] = {THINKING_SWITCH: self.start["thinking"]}
+        return messages, keywords
 
 
 @dataclass(frozen=True)
@@ -102,7 +127,7 @@ class Answer:
             if token in special:
                 if piece in family.answer_markup:
                     words.append(Word(piece, index, index + 1, is_markup=True))
-            elif words and _continues_word(words[-1], piece):
+            elif words and index != self.final_start and _continues_word(words[-1], piece):
                 words[-1] = Word(words[-1].text + piece, words[-1].start, index + 1)
             else:
                 words.append(Word(piece, index, index + 1))
@@ -111,7 +136,23 @@ class Answer:
     @property
     def text_with_markup(self) -> str:
         """With its box markers, so that a later turn reads the answer as the model wrote it."""
-        return "".join(word.text for word in self.words).strip()
+        return answer_turn(self.result._run).parts[0].text.strip()
+
+    @cached_property
+    def parts(self) -> AnswerParts:
+        return answer_parts(self.result._run)
+
+    @cached_property
+    def final_start(self) -> int:
+        """The first token after the reasoning."""
+        run = self.result._run
+        if self.parts.reasoning is None:
+            return 0
+        offsets = TokenOffsets(run.runtime.tokenizer, run.answer_ids)
+        if self.parts.final is None or CLOSE not in offsets.text:
+            return len(run.answer_ids)
+        after = offsets.text.rpartition(CLOSE)[2].lstrip("\n")
+        return offsets.tokens_of(len(offsets.text) - len(after), len(offsets.text)).start
 
     @property
     def has_regions(self) -> bool:

@@ -8,9 +8,10 @@ import gradio as gr
 
 from workbench.webui import views
 from workbench.webui.examples import Example
-from workbench.webui.settings import FIELDS, LAYERS, Field
+from workbench.webui.settings import ANSWER_FIELDS, FIELDS, LAYERS, Field
 from workbench.webui.tab import COLUMNS, Tab
 
+_COMMON_FIELDS = FIELDS[: -len(ANSWER_FIELDS)]
 _UPLOAD = (
     '<label><input type="file" multiple aria-label="Add pictures or video">'
     "<b>+</b><span>Add pictures or video</span></label>"
@@ -55,10 +56,11 @@ class Page:
                     self.stop = _button("Stop", variant="stop", elem_id="wb-stop")
                     self.new_chat = _button("New chat")
         with gr.Row(elem_id="wb-settings"):
-            self.settings = [_box(field) for field in FIELDS]
+            self.settings = [_box(field) for field in _COMMON_FIELDS]
             self.system = gr.Textbox(
                 label="System prompt", placeholder="default", scale=2, min_width=160, max_lines=4
             )
+        self.settings += _answer_boxes()
 
     def _lay_out_comparison(self) -> None:
         self.columns: list[gr.Column] = []
@@ -69,7 +71,8 @@ class Page:
                     hint = "the same as A" if index else "Ask about the picture"
                     prompt = gr.Textbox(label=f"Prompt {name}", placeholder=hint, max_lines=4)
                     with gr.Row():
-                        self.column_boxes.append([prompt, *map(_box, FIELDS)])
+                        self.column_boxes.append([prompt, *map(_box, _COMMON_FIELDS)])
+                    self.column_boxes[-1] += _answer_boxes()
                 self.columns.append(column)
         with gr.Row(elem_id="wb-run"):
             self.count = gr.Radio(
@@ -111,6 +114,11 @@ def _box(field: Field) -> gr.Textbox:
     return gr.Textbox(
         field.initial, label=field.label, placeholder=field.when_empty, max_lines=1, min_width=76
     )
+
+
+def _answer_boxes() -> list[gr.Textbox]:
+    with gr.Accordion("Form of the answer", open=False), gr.Row():
+        return [_box(field) for field in ANSWER_FIELDS]
 
 
 def _button(text: str, **options: Any) -> gr.Button:

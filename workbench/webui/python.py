@@ -26,11 +26,7 @@ def script(runtime: Runtime, tab: Tab) -> str:
         if isinstance(focus, WordAttention):
             lines.append(f"r = results[{tab.compared.index(answer)}]")
     else:
-        lines += [
-            f"messages = {_literal(answer.question.messages)}",
-            f"[r] = llm.chat(messages, {_params(answer)})",
-            "print(r.text)",
-        ]
+        lines += [*_chat(answer, "[r] ="), "print(r.text)"]
         if answer.has_regions and not isinstance(focus, WordAttention):
             lines.append("r.draw()")
     if isinstance(focus, WordAttention):
@@ -63,7 +59,16 @@ def _loading(runtime: Runtime) -> str:
     return f"llm = wb.LLM({model!r}, {_keywords(given)})"
 
 
+def _chat(answer: Answer, target: str) -> list[str]:
+    messages, keywords = answer.question.chat_arguments()
+    arguments = ", ".join(filter(None, [_params(answer), _keywords(keywords)]))
+    return [f"messages = {_literal(messages)}", f"{target} llm.chat(messages, {arguments})"]
+
+
 def _comparison(answers: Sequence[Answer]) -> list[str]:
+    if any(answer.question.start for answer in answers):  # these hold for a whole call of chat
+        calls = [line for answer in answers for line in _chat(answer, "results +=")]
+        return ["results = []", *calls, "for r in results:", "    print(r.text)"]
     return [
         f"conversations = {_literal([answer.question.messages for answer in answers])}",
         "params = [",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from workbench.checks import declared
 from workbench.errors import InputError
 from workbench.flags import indices
-from workbench.params import MediaOptions, SamplingParams
+from workbench.params import AnswerOptions, MediaOptions, SamplingParams
 
 
 class Field(NamedTuple):
@@ -21,10 +21,25 @@ class Field(NamedTuple):
     initial: str = ""
 
 
-_DECLARED = declared(MediaOptions) | declared(SamplingParams)
+def _yes_or_no(text: str) -> bool:
+    return bool(("no", "yes", "off", "on", "false", "true").index(text.lower()) % 2)
+
+
+def _fields(*classes: type) -> list[Field]:
+    return [
+        Field(name, _yes_or_no if entry.kind.read is bool else entry.kind.read, *entry.box)
+        for settings in classes
+        for name, entry in declared(settings).items()
+        if entry.box
+    ]
+
+
 # Text boxes rather than number boxes, which turn a typing slip into an empty value without a word.
-FIELDS = [Field(name, entry.kind.read, *entry.box) for name, entry in _DECLARED.items() if entry.box]
+FIELDS = _fields(MediaOptions, SamplingParams)
 FIELDS.sort(key=lambda field: field.name == "fps")  # last, because pictures do not need it
+# A schema is never read from a file here, since a page must not reach the host's files.
+ANSWER_FIELDS = [f._replace(read=str) if f.name == "json_schema" else f for f in _fields(AnswerOptions)]
+FIELDS += ANSWER_FIELDS
 LAYERS = Field("layers", indices, "Layers", "numbers or ranges, such as 3, 20-23", "all")
 
 

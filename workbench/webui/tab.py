@@ -9,6 +9,7 @@ from workbench.errors import InputError
 from workbench.llm import LLM
 from workbench.params import SamplingParams
 from workbench.result import Stream
+from workbench.runtime.run import Run
 from workbench.webui.attachments import Attachment
 from workbench.webui.exchange import Answer, Question, WordAttention
 from workbench.webui.settings import read_settings
@@ -63,11 +64,11 @@ class Tab:
         sent = [file for answer in self.chat for file in answer.question.files]
         new = [file for file in self.files if file not in sent]
         question = Question.of(llm._runtime.family, text, new, read_settings(boxes), self.chat, system)
-        params = SamplingParams(**question.sampling)
+        SamplingParams(**question.sampling)  # a bad setting is refused before anything is drawn
         self.draft = draft = Draft(question)
         try:
             yield draft
-            draft.stream = llm.stream(question.messages, params)
+            draft.stream = Stream(Run.prepare(llm._runtime, question.query()))
             if draft.stopped:
                 draft.stream.close()
             yield draft
@@ -93,15 +94,15 @@ class Tab:
 
     def compare(self, llm: LLM, columns: Sequence[Sequence[str]]) -> None:
         """Each column is a prompt and then its settings' boxes. An empty prompt means the first column's."""
-        questions, params = [], []
+        questions, queries = [], []
         for name, (text, *boxes) in zip(COLUMNS, columns):
             try:
                 prompt = text if text and text.strip() else columns[0][0]
                 questions.append(Question.of(llm._runtime.family, prompt, self.files, read_settings(boxes)))
-                params.append(SamplingParams(**questions[-1].sampling))
+                queries.append(questions[-1].query())
             except InputError as error:
                 raise InputError(f"Column {name}: {error}") from error
-        results = llm.chat([question.messages for question in questions], params, use_tqdm=False)
+        results = llm._answer(queries)
         self.compared = [Answer(question, result) for question, result in zip(questions, results)]
         self.focus = self.compared[0]
 

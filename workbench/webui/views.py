@@ -8,6 +8,7 @@ from typing import Any
 
 from markupsafe import Markup
 
+from workbench.grounding.reasoning import split_reasoning
 from workbench.grounding.regions import position_text
 from workbench.webui.attachments import Attachment
 from workbench.webui.examples import Example
@@ -57,7 +58,11 @@ def transcript(tab: Tab) -> Markup:
     turn = Markup('<div class="turn">{}<div class="reply">{}</div></div>')
     turns = [turn.format(_question(answer.question), _answer(tab, answer)) for answer in tab.chat]
     if (draft := tab.draft) is not None:
-        writing = Markup('<p class="answer writing" dir="auto">{}</p>').format(draft.text.lstrip())
+        start = draft.stream._run.given_start if draft.stream else ""
+        reasoning, final = split_reasoning(start + draft.text)
+        # The page is drawn again with each piece, so reasoning stays in view until it is over.
+        text = Markup('<em class="thought">{}</em>').format(reasoning) if final is None else final.lstrip()
+        writing = Markup('<p class="answer writing" dir="auto">{}</p>').format(text)
         turns.append(turn.format(_question(draft.question), writing))
     if not turns:
         return _hint("Ask a question, then click any word of the answer to see where the model looked.")
@@ -130,15 +135,28 @@ def _words(tab: Tab, answer: Answer) -> Markup:
         "{}</span>"
     )
 
+    given = answer.question.start.get("prefill", "")
+
     def show(word: Word) -> Markup:
-        text = word.text.lstrip() if word.start == 0 else word.text
+        text = word.text.lstrip() if word.start in (0, answer.final_start) and not given else word.text
         if word.is_markup:
             return Markup("<i></i><wbr>")  # a small gap
         before, core, after = text.partition(text.strip()) if text.strip() else (text, "", "")
         pressed = "true" if word == chosen else "false"
         return _join([before, core and button.format(pressed, answer.key, word.start, core), after])
 
-    return Markup('<p class="answer" dir="auto">{}</p>').format(_join(map(show, answer.words)))
+    paragraph = Markup('<p class="answer" dir="auto">{}{}</p>')
+    thought = [word for word in answer.words if word.start < answer.final_start]
+    start = Markup('<em class="thought">{}</em>').format(given) if given else ""
+    final = paragraph.format(start, _join(map(show, answer.words[len(thought) :])))
+    if not thought:
+        return final
+    return Markup('<details class="reasoning"{}><summary>Reasoning, {}</summary>{}</details>{}').format(
+        " open" * (chosen in thought),
+        _count(answer.final_start, "token"),
+        paragraph.format("", _join(map(show, thought))),
+        final,
+    )
 
 
 def _map_caption(attention: WordAttention) -> Markup:
@@ -180,6 +198,8 @@ def _card_rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
 
 def _notes(answer: Answer) -> list[str]:
     ending = _ENDINGS.get(answer.finish_reason or "")
+    if answer.parts.final is None:
+        ending = f"{ending or 'ended'}, inside its reasoning"
     unused = [f"{name} had no effect" for name in answer.question.unused]
     return [note for note in (ending, *unused, answer.result.box_warning) if note]
 

@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flags.add_model_flags(parser)
     flags.add_flags(parser, "media", flags.MEDIA_FLAGS)
     flags.add_flags(parser, "sampling", flags.SAMPLING_FLAGS)
+    flags.add_flags(parser, "answer", flags.ANSWER_FLAGS)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     from workbench.viz import html
 
     out = args.out and flags.check_output(args.out, (".html", ".png"))
-    settings = flags.given(args, flags.MEDIA_FLAGS, flags.SAMPLING_FLAGS)
+    settings = flags.given(args, flags.MEDIA_FLAGS, flags.SAMPLING_FLAGS, flags.ANSWER_FLAGS)
     # A mistyped path or setting should not wait for the model to load.
     media = from_question(args.media, args.prompt).with_settings(settings).media
     with flags.load_llm(args) as llm:
@@ -60,6 +61,8 @@ def _as_json(result: Result) -> dict[str, Any]:
     boxes, points = result.boxes, result.points  # on one line, so that a warning is printed once
     return {
         "text": result.text,
+        "reasoning": result.reasoning,
+        "final_text": result.final_text,
         "boxes": [asdict(box) for box in boxes],
         "points": [asdict(point) for point in points],
         "box_warning": result.box_warning,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.flags import Flags, add_axes, add_flags, flags_of, given
-from workbench.params import MediaOptions, SamplingParams
+from workbench.params import AnswerOptions, MediaOptions, SamplingParams
 
 if TYPE_CHECKING:
     from workbench.llm import LLM
@@ -18,6 +18,7 @@ __all__ = ["add_axes", "add_flags", "flags_of", "given"]
 
 MEDIA_FLAGS = flags_of(MediaOptions())
 SAMPLING_FLAGS = flags_of(SamplingParams(temperature=0))
+ANSWER_FLAGS = flags_of(AnswerOptions())
 ENGINE_FLAGS = flags_of(EngineConfig())
 # For every command but serve, since --seed is the sampling seed in ask and sweep.
 MODEL_FLAGS = {name: entry for name, entry in ENGINE_FLAGS.items() if name != "seed"}

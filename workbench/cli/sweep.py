@@ -19,7 +19,7 @@ from workbench.errors import InputError
 if TYPE_CHECKING:
     from workbench.sweep import Sweep
 
-_AXES = {**flags.MEDIA_FLAGS, **flags.SAMPLING_FLAGS}
+_AXES = {**flags.MEDIA_FLAGS, **flags.SAMPLING_FLAGS, **flags.ANSWER_FLAGS}
 _MOST_LINES = 60
 _TABLES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".xlsx")
 _COLUMN_WIDTH = 3.25  # inches

@@ -90,9 +90,15 @@ class WorkbenchMagics(Magics):
     def wb_ask(self, args: argparse.Namespace, body: str) -> Result:
 
         self._answer = None  # or a failed cell would leave %wb_attention showing an older answer
-        llm, prompt = self._model(args), fill_in(body.strip(), self.own_variables)
+        llm = self._model(args) if args.after is None else None
+        prompt = fill_in(body.strip(), self.own_variables)
         if not prompt:
             raise InputError("There is no prompt: write it on the lines under the first.")
+        if llm is None:
+            if not isinstance(args.after, wb.Result) or args.llm is not None:
+                raise InputError("--after names a Result, which has its own model: write --after $r alone.")
+            self._answer = args.after.follow_up(prompt, _flat(args.media), **given(args, options.SETTINGS))
+            return self._answer
         with closing(llm._ask_streaming(_flat(args.media), prompt, given(args, options.SETTINGS))) as stream:
             if hasattr(self.shell, "kernel"):
                 _stream_to_card(stream, llm._runtime.family.checkpoint.name, prompt)
@@ -156,8 +162,11 @@ def _stream_to_card(stream: Stream, model: str, prompt: str) -> None:
     """The card is emptied at the end, for the Result to take its place. An interrupt leaves it."""
     from workbench.viz import html
 
+    start = stream._run.given_start
+
     def card(text: str) -> dict[str, str]:
-        return {"text/html": html.fragment(html.card(model, prompt, text + "▍")), "text/plain": text}
+        drawn = html.card(model, prompt, text + "▍", start=start, writing=True)
+        return {"text/html": html.fragment(drawn), "text/plain": text}
 
     handle, text, drawn = display(card(""), raw=True, display_id=True), "", 0.0
     for piece in stream:

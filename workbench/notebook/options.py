@@ -9,13 +9,14 @@ from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError, unknown_name
 from workbench.flags import add_axes, add_flags, flags_of, indices, value_of
 from workbench.notebook.variables import Namespace, split_line
-from workbench.params import MediaOptions, SamplingParams
+from workbench.params import AnswerOptions, MediaOptions, SamplingParams
 
 ENGINE_FLAGS = flags_of(EngineConfig())
 SETTINGS = {
     "system": Setting(TEXT, "the system prompt"),
     **flags_of(MediaOptions()),
     **flags_of(SamplingParams(temperature=0)),
+    **flags_of(AnswerOptions()),
 }
 SWEEP_OPTIONS = {
     "dataset": Setting(TEXT, "a folder, a CSV, JSON, Parquet or xlsx file, or a $table, in place of MEDIA"),
@@ -79,6 +80,7 @@ ASK = Parser(
 )
 ASK.add_argument("media", nargs="*", type=value_of, metavar="MEDIA", help="paths, URLs or $variables")
 ASK.add_model()
+ASK.add_argument("--after", type=value_of, metavar="$NAME", help="a Result to follow up, with its model")
 ASK.add_into("the Result")
 add_flags(ASK, "settings", SETTINGS)
 

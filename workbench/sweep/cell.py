@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from workbench.errors import InputError
-from workbench.grounding import Box, Point, final_part
+from workbench.grounding import Box, Point
+from workbench.grounding.reasoning import AnswerParts, split_reasoning
 from workbench.sweep.storage.folder import Record, RunFolder
 from workbench.viz import html
 from workbench.viz.frames import MarkedFrame, by_frame, draw_frames, draw_regions
@@ -74,7 +75,12 @@ class Cell:
     @property
     def final_text(self) -> str:
         """What follows `</think>`, or else all of `text`. Empty if the reasoning never ends."""
-        return self._answer.get("final_text", final_part(self.text) or "")
+        return self._parts.final or ""
+
+    @property
+    def reasoning(self) -> str | None:
+        """What comes before `</think>`, or all that was written if it never came. None if there is none."""
+        return self._parts.reasoning
 
     @property
     def tokens(self) -> list[str]:
@@ -180,7 +186,17 @@ class Cell:
         facts |= {"Failed": self.error} if self.error else {"Answer": f"{len(self.tokens):,} tokens"}
         facts |= {"Warning": self.box_warning} if self.box_warning else {}
         title = self.settings.get("model", "")
-        return html.fragment(html.card(title, self.question, self.text, figures, facts))
+        return html.fragment(
+            html.card(title, self.question, self.text, figures, facts, start=self._given_start)
+        )
+
+    @property
+    def _given_start(self) -> str:
+        return self._answer.get("given_start", "")
+
+    @property
+    def _parts(self) -> AnswerParts:
+        return split_reasoning(self.text, self._given_start)
 
     @property
     def _source_size(self) -> tuple[int, int]:

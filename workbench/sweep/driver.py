@@ -12,6 +12,7 @@ from workbench.checks import check_bool, check_int, check_names
 from workbench.errors import InputError
 from workbench.inspect.tensors.capture import declarations
 from workbench.runtime.core import Runtime
+from workbench.runtime.query import check_thinking
 from workbench.sweep.cell import Cell
 from workbench.sweep.executors.local import answer_all
 from workbench.sweep.plan import Task, plan_sweep
@@ -55,6 +56,8 @@ def run_sweep(
     runtime.engine.check_open()
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
     axes, planned = plan_sweep(media, prompt, dataset, expected, settings)
+    for thinking in {task.settings.get("thinking") for task in planned}:
+        check_thinking(runtime.family, thinking)
     scorer.check(Cell(task.record, folder) for task in planned)
     header: Record = {
         "model": describe_model(runtime),

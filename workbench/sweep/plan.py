@@ -11,12 +11,14 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any
 
 from workbench.checks import check_names
 from workbench.errors import InputError
-from workbench.params import SAMPLING_NAMES
+from workbench.grammar import check_constraint, check_structured_outputs
+from workbench.params import ANSWER_NAMES, SAMPLING_NAMES
 from workbench.runtime.parsing import from_settings
 from workbench.runtime.query import MEDIA_NAMES, MediaItem, Query
 from workbench.sweep.datasets.inputs import Input, StoredInput
@@ -67,7 +69,11 @@ def plan_sweep(
     media: Any, prompt: Any, dataset: Any, expected: Any, settings: Mapping[str, Any]
 ) -> tuple[list[str], list[Task]]:
     """The names of the axes, and the tasks. The last axis varies fastest."""
-    check_names("setting", settings, ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *OPTIONS, *READING_OPTIONS))
+    check_names(
+        "setting",
+        settings,
+        ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *ANSWER_NAMES, *OPTIONS, *READING_OPTIONS),
+    )
     reading = {name: settings[name] for name in READING_OPTIONS if settings.get(name) is not None}
     settings = {name: value for name, value in settings.items() if name not in READING_OPTIONS}
     rows = _rows(media, dataset, expected, reading)
@@ -92,7 +98,7 @@ def plan_sweep(
         for asked in combinations:
             tasks.append(_task(len(tasks), number, row, inputs, asked, seen))
     first = ["row"] if dataset is not None else ["media"] if isinstance(media, list | tuple) else []
-    return [*first, *(name for name, value in given.items() if _is_axis(value))], tasks
+    return [*first, *(name for name, value in given.items() if _is_axis(value, name))], tasks
 
 
 def _rows(media: Any, dataset: Any, expected: Any, reading: Mapping[str, Any]) -> list[Row]:
@@ -194,8 +200,10 @@ def _task(index: int, number: int, row: Row, inputs: Inputs, asked: Record, seen
     return Task(record["id"], inputs, prompt, settings, json.loads(json.dumps(record)))
 
 
-def _is_axis(value: Any) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+def _is_axis(value: Any, name: str = "") -> bool:
+    is_list = isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    # A flat list of choices is one value.
+    return is_list and (name != "choices" or any(map(_is_axis, value)))
 
 
 def _values(name: str, value: Any) -> list[Any]:
@@ -203,7 +211,11 @@ def _values(name: str, value: Any) -> list[Any]:
         raise InputError(f"{name} is a {type(value).__name__}, which has no lasting order: give a list.")
     if _is_axis(value) and not 0 < len(value) <= MAX_CELLS:
         raise InputError(f"{name} lists {len(value):,} values: give between 1 and {MAX_CELLS:,}.")
-    values = [_plain(entry) for entry in (value if _is_axis(value) else [value])]
+    values = [_plain(entry) for entry in (value if _is_axis(value, name) else [value])]
+    if name in ("json_schema", "structured_outputs"):
+        # As text, a schema can be saved and grouped by, and it keeps the order of its properties.
+        check = partial(check_constraint, "json") if name == "json_schema" else check_structured_outputs
+        return [None if v is None else json.dumps(check(name, v), ensure_ascii=False) for v in values]
     if name == "stop_token_ids":
         return [[entry] if isinstance(entry, int) else entry for entry in values]
     return values

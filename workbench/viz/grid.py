@@ -33,6 +33,7 @@ class Tile:
     picture: Markup | None = None
     cut: bool = False  # the answer ran into its limit
     failed: bool = False  # the text is an error
+    reasoning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -131,11 +132,12 @@ def _tile(tile: Tile) -> Markup:
         for index, piece in enumerate(_SPECIAL_TOKEN.split(tile.text.strip()))
     )
     scores = Markup().join(_score(name, value) for name, value in tile.scores.items() if value is not None)
+    reasoning = html.folded(tile.reasoning) if tile.reasoning else ""
     facts = Markup(" · ").join(Markup("<span>{}</span>").format(fact) for fact in tile.facts)
     return Markup(
-        '<div class="wb-tile">{}<div class="wb-answer{}" dir="auto">{}</div>{}'
+        '<div class="wb-tile">{}{}<div class="wb-answer{}" dir="auto">{}</div>{}'
         '<div class="wb-small">{}</div></div>'
-    ).format(tile.picture or "", " wb-cut" * tile.cut, text, scores, facts)
+    ).format(tile.picture or "", reasoning, " wb-cut" * tile.cut, text, scores, facts)
 
 
 def _score(name: str, value: float) -> Markup:

@@ -43,8 +43,8 @@ def answer_record(run: Run) -> Record:
     }
     if warning:
         record["box_warning"] = warning
-    if (final := result.final_text) != done.text:
-        record["final_text"] = final
+    if run.given_start:
+        record["given_start"] = run.given_start
     if names := _frame_names(run):
         times = run.prompt.spans[-1].visual.timestamps or ()
         record["frames"] = [[times[index], name] for index, name in names.items()]

@@ -161,7 +161,9 @@ def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
     if "IoU" in scores:
         scores.pop("accuracy", None)  # it says no more than the IoU does
     facts += ["coordinates not read"] if cell.box_warning else []
-    tile = grid.Tile(cell.text, facts, scores, cut=row["finish_reason"] == "length")
+    facts = facts + ["ended inside its reasoning"] * (cell._parts.final is None)
+    cut = row["finish_reason"] == "length"
+    tile = grid.Tile(cell.final_text, facts, scores, cut=cut, reasoning=cell.reasoning)
     if with_picture and (picture := cell._preview()):
         regions: list[Box | Point] = [*cell.boxes, *cell.points]
         if timed := len(cell._answer.get("frames", [])):

@@ -32,7 +32,7 @@ def _ignored(names: str, kind: type = object) -> dict[str, Foreign]:
 
 _BEAMS = "there is no beam search, so sample n answers and compare their logprobs"
 _FORMAT = "use structured_outputs, with one of choice, regex, json, json_object or grammar"
-_LORA = "merge the adapter into its base model, and load the merged folder"
+_LORA = "load one model for each adapter, as in LLM(base, adapter=folder)"
 _TOOLS = "describe the tools in a system message, and parse the answer's text"
 _LEAVE = "leave it out"
 
@@ -143,7 +143,7 @@ ENGINE: Table = {
     ),
     **_refused("task runner", "these models only generate text", "generate", "auto"),
     **_refused("convert pooler_config", "use capture= to read hidden states", "auto", "none"),
-    **_refused("tokenizer tokenizer_revision", "save the tokenizer in the model's folder"),
+    **_refused("tokenizer_revision", "download that revision, and give its folder as tokenizer"),
     **_refused("tokenizer_mode", "the checkpoint's own tokenizer is used", "auto", "hf", "slow"),
     **_refused("skip_tokenizer_init", "send prompt_token_ids, with detokenize=False", False),
     **_refused("chat_template chat_template_config", "save it in the model's folder, as chat_template.jinja"),

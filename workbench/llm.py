@@ -27,6 +27,8 @@ from workbench.runtime.reports import Plan, explain
 from workbench.runtime.run import Run, run_all
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from workbench.sweep import Sweep
 
 Messages = Sequence[Mapping[str, Any]]
@@ -47,11 +49,11 @@ def _check_other_arguments(method: Any, given: Mapping[str, Any]) -> None:
 class LLM:
     """A vision-language model on its own engine. One instance may be used from several threads.
 
-    `model` is a hub name, a folder, or "shapes" for the bundled toy. The other arguments are listed in
-    docs/engine.md.
+    `model` is a hub name, a folder, "shapes" for the bundled toy, or a transformers or PEFT model that is
+    already loaded. The other arguments are listed in docs/engine.md.
     """
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str] | nn.Module = DEFAULT_MODEL, **settings: Any) -> None:
         own = own_settings("LLM argument", settings, ("model", *declared(EngineConfig)), foreign_names.ENGINE)
         self._runtime = Runtime(model, EngineConfig(**own))
 
@@ -188,7 +190,9 @@ class LLM:
         self.close()
 
     def __repr__(self) -> str:
-        return "LLM({model!r}, device={device!r}, dtype={dtype!r})".format(**self._runtime.describe())
+        facts = self._runtime.describe()
+        adapter = ", adapter={adapter!r}" * (facts.get("adapter", facts["model"]) != facts["model"])
+        return ("LLM({model!r}" + adapter + ", device={device!r}, dtype={dtype!r})").format(**facts)
 
     def _ask_streaming(self, media: Any, prompt: str, settings: Mapping[str, Any]) -> Stream:
         return Stream(Run.prepare(self._runtime, from_settings(media, prompt, settings)))

@@ -104,7 +104,7 @@ def test_a_vllm_script_runs(qwen_folder):
         (lambda m: m.ask(None, "a", num_return_sequences=2), "Did you mean 'n'"),
         (lambda m: m.ask(None, "a", sede=2), "Did you mean 'seed'"),
         (lambda m: m.ask(None, "a", num_layers=2), "'num_layers'. Valid"),
-        (lambda m: m.generate("a", lora_request=object()), "^lora_request is not supported: merge"),
+        (lambda m: m.generate("a", lora_request=object()), "^lora_request is not supported: load one model"),
         (lambda m: m.generate("a", use_tqmd=False), "Did you mean 'use_tqdm'"),
         (lambda m: SamplingParams(best_of=2), "^best_of is not supported unless it is 1"),
         (lambda m: SamplingParams(stop="a", detokenize=False), "stop needs the text"),

@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  # setting() returns a dataclass field
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -51,6 +52,8 @@ class EngineConfig:
     dtype: str | torch.dtype = setting("auto", TEXT, "auto, float32, float16 or bfloat16")
     device: str | torch.device = setting("auto", TEXT, "auto, cpu, cuda, cuda:N or mps")
     revision: str | None = setting(None, TEXT, "a branch, tag or commit on the hub")
+    adapter: str | os.PathLike[str] | None = setting(None, TEXT, "a PEFT LoRA, by hub name or folder")
+    tokenizer: Any = setting(None, TEXT, "the hub name or folder with the tokenizer, template and processor")
     seed: int | None = setting(None, whole(), "seeds the requests that bring none")
     max_model_len: int | None = setting(None, whole(2), "the context, in tokens")
     max_num_seqs: int = setting(64, whole(1), "sequences in one batch")

@@ -14,8 +14,9 @@ from PIL.Image import Image
 from workbench.grounding import Coordinates, Reading, parse_regions
 from workbench.media import Budget, Fitted, MediaOptions
 from workbench.models.decoder import DecoderLayer, LayerKind
+from workbench.models.loading.adapter import Lora
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.loading.weights import Stored, list_weights
+from workbench.models.loading.weights import Stored, list_weights, unnested
 from workbench.models.model import Model
 from workbench.models.shards import Shard, plan_shards
 from workbench.models.spec import DecoderSpec
@@ -114,13 +115,19 @@ class Family(ABC):
 
     def rename(self, stored: str) -> str:
         """A stored tensor's name in our model, which has `visual.*`, `model.*` and `lm_head.*`."""
+        stored = unnested(stored)
         for pattern, replacement in self.tensor_renames.items():
             stored = re.sub(pattern, replacement, stored)
         return stored
 
     def stored_tensors(self) -> dict[str, Stored]:
-        """The checkpoint's tensors, not yet read, under our model's names."""
-        return {self.rename(tensor.name): tensor for tensor in list_weights(self.checkpoint)}
+        """The checkpoint's tensors, not yet read, under our model's names and with its adapter."""
+        stored = {self.rename(tensor.name): tensor for tensor in list_weights(self.checkpoint)}
+        return stored if self.lora is None else self.lora.over(stored, self.rename)
+
+    @cached_property
+    def lora(self) -> Lora | None:
+        return Lora.read(self.checkpoint.adapter) if self.checkpoint.adapter else None
 
     def visual_of(self, kind: Kind, fitted: Fitted, original: Image | None = None) -> Visual:
         """A picture or video whose tokens form one grid over each frame."""

@@ -47,7 +47,10 @@ class Tokenizer:
         from transformers import AutoTokenizer
 
         if not any((checkpoint.folder / name).is_file() for name in ("tokenizer.json", "vocab.json")):
-            raise InputError(f"{checkpoint.name!r} has no tokenizer.json: save the tokenizer there too.")
+            raise InputError(
+                f"{checkpoint.name!r} has no tokenizer.json: save the tokenizer there too, "
+                "or name the base model as tokenizer=."
+            )
         try:
             loaded = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         except json.JSONDecodeError as error:

@@ -26,7 +26,7 @@ from workbench.engine.runner import Runner
 from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
-from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.assembly import open_checkpoint
 from workbench.models.loading.loader import load_model, load_ops, parse_dtype, settle_dtype
 from workbench.models.loading.quantization import read_scheme
 from workbench.models.registry import family_of
@@ -41,14 +41,16 @@ _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
 class Runtime:
     """One loaded model. Results keep it alive, so that they can replay what they need."""
 
-    def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
+    def __init__(self, model: str | os.PathLike[str] | torch.nn.Module, config: EngineConfig) -> None:
         self.config = config
         self.device = _choose_device(config.device)
         wanted_dtype = parse_dtype(config.dtype)
         defaults = MediaOptions.parse(config.mm_processor_kwargs)
         self.seeds = random.Random(config.seed)  # for requests that bring none
 
-        self.family = family = family_of(Checkpoint.find(model, config.revision))
+        self.family = family = family_of(
+            open_checkpoint(model, config.revision, config.adapter, config.tokenizer)
+        )
         self.tokenizer = family.tokenizer
         spec = family.spec
         config.context(spec)
@@ -130,6 +132,7 @@ class Runtime:
         return {
             "model": self.family.checkpoint.name,
             "revision": self.family.checkpoint.revision,
+            **self.family.checkpoint.origins(),
             "device": str(self.device),
             "dtype": str(self.precision.compute).removeprefix("torch."),
             "weights": str(self.precision.weights).removeprefix("torch."),

@@ -100,6 +100,9 @@ def explain(runtime: Runtime) -> Explanation:
         f"{packed}{facts['weights']} weights, computing in {facts['dtype']}, "
         f"context {facts['max_model_len']:,}"
     ]
+    if "adapter" in facts:
+        merged = facts["weights"] == "float32" and not packed
+        lines.append(f"Adapter: {facts['adapter']}, {'merged into' if merged else 'kept beside'} the weights")
     lines += [f"  {op:<18}{choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
     if len(shards := runtime.shards) > 1:
         shares = {

@@ -44,7 +44,9 @@ def _loading(runtime: Runtime) -> str:
     facts, checkpoint = runtime.describe(), runtime.family.checkpoint
     cards = runtime.config.tensor_parallel_size
     arguments = {
-        "revision": facts["revision"],
+        "revision": facts.get("adapter_revision") if "base_model" in facts else facts["revision"],
+        "adapter": None if runtime.config.adapter is None else facts["adapter"],
+        "tokenizer": None if runtime.config.tokenizer is None else facts.get("tokenizer"),
         "device": facts["device"],
         # Only "auto" stores weights in one type and computes in another.
         "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else None,

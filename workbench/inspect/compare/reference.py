@@ -18,8 +18,11 @@ from torch import Tensor, nn
 from workbench.errors import InputError
 from workbench.inspect.compare.reference_models import ADAPTERS, ProcessedMedia
 from workbench.inspect.compare.reference_pictures import open_visual
+from workbench.models.loading.adapter import Lora
+from workbench.models.loading.adapting import adapt_transformers
+from workbench.models.loading.assembly import open_checkpoint
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.loading.weights import list_weights
+from workbench.models.loading.weights import NESTED_NAMES, list_weights, unnested
 from workbench.runtime.query import Chat
 from workbench.runtime.run import Run
 
@@ -46,7 +49,7 @@ class Reference:
         import transformers
 
         own = run.runtime.family.checkpoint
-        checkpoint = own if weights is None else Checkpoint.find(weights)
+        checkpoint = own if weights is None else open_checkpoint(weights)
         _check(run, checkpoint)
         self.adapter = ADAPTERS[own.config["model_type"]]
         self.version: str = transformers.__version__
@@ -63,17 +66,27 @@ class Reference:
             ) from error
 
         checkpoint.fetch_weights()
-        dtypes = {tensor.dtype for tensor in list_weights(checkpoint) if tensor.dtype.is_floating_point}
+        tensors = list_weights(checkpoint)
+        # Other weights that bring no adapter of their own stand in for our base.
+        lora = Lora.read(checkpoint.adapter) if checkpoint.adapter else run.runtime.family.lora
+        dtypes = {tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point}
         self.stored: torch.dtype = reduce(torch.promote_types, dtypes)
         # SDPA never builds the query-by-key matrix.
         whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
-            checkpoint.folder, dtype=self.stored, attn_implementation="sdpa", output_loading_info=True
+            checkpoint.folder,
+            dtype=self.stored,
+            attn_implementation="sdpa",
+            output_loading_info=True,
+            key_mapping=NESTED_NAMES if any(unnested(t.name) != t.name for t in tensors) else None,
+            ignore_mismatched_sizes=bool(lora and lora.vocab_size),  # the adapter then brings the table
         )
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"transformers finds no {missing[0]} in {checkpoint.name!r} and would make it up: "
                 "give a complete checkpoint as verify(reference=folder)."
             )
+        if lora is not None:
+            adapt_transformers(whole, lora, run.runtime.family.rename)
         self.config, self.model, self.head = whole.config, whole.model, whole.lm_head
         self.decoder = self.model.get_submodule(self.adapter.decoder)
         self.blocks: nn.ModuleList = self.model.get_submodule(self.adapter.blocks)

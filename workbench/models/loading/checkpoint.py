@@ -6,6 +6,10 @@ import json
 import math
 import os
 import re
+import shutil
+import tempfile
+import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,15 +22,43 @@ from workbench.errors import InputError
 
 DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 LAPTOP_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Where a gathered folder keeps its adapter. transformers would apply one that lay beside the weights.
+ADAPTER_FOLDER = ".adapter"
 # Only what we or transformers' processor read: offline, the hub's client refuses a cache that lacks a file
 # which was asked for and which the repo has.
 _METADATA = [
     "config.json", "generation_config.json", "chat_template.jinja", "chat_template.json",
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", ADAPTER_CONFIG,
 ]  # fmt: skip
 _VOCABULARY = ["vocab.json", "merges.txt", "qwen.tiktoken"]  # read where there is no tokenizer.json
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")  # in transformers' order of preference
+
+
+class TemporaryFolder:
+    """It goes with this object. A copy in another process, pickled or forked, only uses it."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="workbench-model-"))
+        weakref.finalize(self, _remove, self.path, os.getpid())
+
+    def link(self, files: Iterable[Path], folder: str = "") -> None:
+        """Link to those of the files that exist."""
+        (self.path / folder).mkdir(exist_ok=True)
+        for file in filter(Path.is_file, files):
+            if not (link := self.path / folder / file.name).is_symlink():
+                link.symlink_to(file.absolute())
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Where the files of a gathered checkpoint came from."""
+
+    base: Checkpoint
+    adapter: Checkpoint | None
+    lenders: tuple[Checkpoint, ...]  # of tokenizer, template and processor files, apart from those two
 
 
 @dataclass(frozen=True)
@@ -34,6 +66,8 @@ class Checkpoint:
     name: str  # as the caller gave it
     folder: Path
     revision: str | None = None  # the hub commit; None for a folder
+    scratch: TemporaryFolder | None = None  # holds `folder`, if that is our own
+    parts: Parts | None = None
 
     @classmethod
     def find(cls, model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
@@ -58,6 +92,11 @@ class Checkpoint:
 
     def fetch_weights(self) -> None:
         """Download the first form of the weights that the repo lists, unless the cache has a whole one."""
+        if self.parts and self.scratch:
+            base = self.parts.base
+            base.fetch_weights()
+            self.scratch.link([*base.weight_files, *(base.folder / f"{one}.index.json" for one in _WEIGHTS)])
+            return
         if self.revision is None or all(map(Path.is_file, self.weight_files)):
             return
         for single in _WEIGHTS:
@@ -69,6 +108,31 @@ class Checkpoint:
                     raise _no_weights(self.name, f"{missing[0]}, which its {single}.index.json names")
                 return
         raise _no_weights(self.name, f"{' or '.join(_WEIGHTS)}, whole or in shards")
+
+    def fetch_adapter(self) -> Path:
+        """The file of an adapter's weights."""
+        for name in ADAPTER_WEIGHTS:
+            if self.revision is not None and not (self.folder / name).is_file():
+                _download(self.name, self.revision, [ADAPTER_CONFIG, name])
+            if (self.folder / name).is_file():
+                return self.folder / name
+        raise InputError(f"{self.name!r} has no {ADAPTER_WEIGHTS[0]}: save the adapter there again.")
+
+    @property
+    def adapter(self) -> Checkpoint | None:
+        return self.parts.adapter if self.parts else None
+
+    def origins(self) -> dict[str, str]:
+        """The names of whatever else this checkpoint was gathered from."""
+        if self.parts is None:
+            return {}
+        names = {
+            "base_model": self.parts.base.name != self.name and self.parts.base.name,
+            "adapter": self.adapter and self.adapter.name,
+            "adapter_revision": self.adapter and self.adapter.revision,
+            "tokenizer": " and ".join(lender.name for lender in self.parts.lenders),
+        }
+        return {role: name for role, name in names.items() if name}
 
     @property
     def weight_files(self) -> list[Path]:
@@ -110,7 +174,10 @@ class Checkpoint:
         nested = self.read_json("processor_config.json").get("image_processor")
         found = nested or self.read_json("preprocessor_config.json")
         if not found:
-            raise InputError(f"{self.name!r} has no preprocessor_config.json: save the processor there too.")
+            raise InputError(
+                f"{self.name!r} has no preprocessor_config.json: save the processor there too, "
+                "or name the base model as tokenizer=."
+            )
         return found
 
     @cached_property
@@ -141,6 +208,11 @@ class Checkpoint:
             return json.loads(path.read_bytes()) if path.is_file() else {}
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON ({error}): download it again.") from error
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _NoBar(tqdm):

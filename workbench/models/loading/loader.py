@@ -12,6 +12,7 @@ from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.layers.weight_loading import WeightLoader, weight_loaders_of
 from workbench.models.family import Family
+from workbench.models.loading.adapting import attach_updates, take_apart
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.quantization import read_scheme, use_int4
 from workbench.models.loading.weights import Stored, check_weights, fill_weights
@@ -80,13 +81,17 @@ def load_model(
 
     floats = [tensor for name, tensor in stored.items() if not name.endswith(".scales")]
     precision = Precision(dtype, dtype) if dtype else _automatic_precision(floats, device)
+    precision = _for_adapter(family.checkpoint, precision)
     for module in model.held().values():
         allocate(module, device, precision.weights, precision.compute)
     held, loaders = tuple(model.held()), weight_loaders_of(model)
     wanted = {name: tensor for name, tensor in stored.items() if name.startswith(held)}
+    wanted, apart = take_apart(model, wanted, precision.weights)
     for name in [name for name in wanted if name.endswith(".g_idx")]:
         loaders[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
     fill_weights(wanted, loaders)
+    if family.lora is not None:
+        attach_updates(model, family.lora, apart)
     return model, precision
 
 
@@ -119,7 +124,12 @@ def expected_precision(checkpoint: Checkpoint, dtype: torch.dtype | None, device
     weights = _stated_dtype(checkpoint) or torch.bfloat16
     if weights == torch.bfloat16 and lacks_bfloat16(device):
         weights = torch.float16
-    return Precision(weights, torch.float32 if device.type == "cpu" else weights)
+    return _for_adapter(checkpoint, Precision(weights, torch.float32 if device.type == "cpu" else weights))
+
+
+def _for_adapter(checkpoint: Checkpoint, precision: Precision) -> Precision:
+    """An update that is merged for float32 arithmetic would be rounded away in narrower matrices."""
+    return precision if checkpoint.adapter is None else Precision(precision.compute, precision.compute)
 
 
 def _stated_dtype(checkpoint: Checkpoint) -> torch.dtype | None:

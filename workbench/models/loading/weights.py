@@ -1,6 +1,7 @@
 """Read weight files a tensor at a time, and check them against what the model wants."""
 
 import pickle
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,12 @@ from workbench.layers.weight_loading import WeightLoader
 from workbench.models.loading.checkpoint import Checkpoint
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
+
+# Some releases of transformers applied the decoder's prefix again when they saved, and to the tower too.
+NESTED_NAMES = {
+    r"^model\.(?:language_model\.)+visual\.": "model.visual.",
+    r"^model\.language_model\.(?:language_model\.)+": "model.language_model.",
+}
 
 
 @dataclass(frozen=True)
@@ -35,7 +42,13 @@ class Stored:
 
 def list_weights(checkpoint: Checkpoint) -> list[Stored]:
     """Every stored tensor, from the files' headers alone."""
-    return [tensor for file in checkpoint.weight_files for tensor in _list_file(file)]
+    return [tensor for file in checkpoint.weight_files for tensor in list_file(file)]
+
+
+def unnested(name: str) -> str:
+    for pattern, replacement in NESTED_NAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def check_weights(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoader]) -> None:
@@ -66,7 +79,7 @@ def fill_weights(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoade
             bar.update(stored[name].nbytes)
 
 
-def _list_file(file: Path) -> list[Stored]:
+def list_file(file: Path) -> list[Stored]:
     if not file.is_file():
         raise InputError(f"The weight file {file} is missing: download the checkpoint again.")
     if file.suffix == ".bin":

@@ -19,6 +19,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from workbench.errors import EngineError, InputError
 from workbench.inspect.tensors.capture import CaptureSpec
+from workbench.models.loading.checkpoint import ADAPTER_FOLDER
 from workbench.runtime.core import Runtime
 from workbench.sweep.executors.cluster import cluster_is_given, connected
 from workbench.sweep.executors.local import Outcome, answer_all, by_media
@@ -203,14 +204,16 @@ class _Pool:
         yield from outcomes
 
     def _send_checkpoint(self, actor: _Actor) -> Any:
-        weights = self._checkpoint.weight_files
-        for path in self._checkpoint.folder.iterdir():
+        folder = self._checkpoint.folder
+        adapter = list((folder / ADAPTER_FOLDER).glob("*"))
+        weights = self._checkpoint.weight_files + adapter
+        for path in [*folder.iterdir(), *adapter]:
             if path.is_file() and (
                 path in weights or path.suffix in (".json", ".jinja", ".txt", ".tiktoken")
             ):
                 with path.open("rb") as file:
                     while piece := file.read(_PIECE_BYTES):
-                        ray.get(actor.handle.receive.remote(path.name, piece))
+                        ray.get(actor.handle.receive.remote(path.relative_to(folder).as_posix(), piece))
         return actor.handle.load.remote()
 
     def _requeue_dead_worker(self, actor: _Actor, error: Exception) -> Iterator[Outcome]:

@@ -15,7 +15,7 @@ import torch
 from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError
 from workbench.inspect.tensors.capture import CaptureSpec
-from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import ADAPTER_FOLDER, Checkpoint
 from workbench.runtime.core import Runtime
 from workbench.sweep.executors.local import Outcome, answer_all
 from workbench.sweep.plan import Task
@@ -23,6 +23,8 @@ from workbench.sweep.storage.folder import Record, Scratch
 from workbench.sweep.storage.provenance import describe_model, fingerprint
 
 Card = tuple[str, str]  # a machine's name, and the card's name in CUDA_VISIBLE_DEVICES there
+# The caller's names for what a worker knows only by its fingerprint.
+_ORIGINS = ("name", "revision", "base_model", "adapter", "adapter_revision", "tokenizer")
 
 
 class LoadResult(Enum):
@@ -54,15 +56,18 @@ class WorkerConfig:
     @classmethod
     def of(cls, runtime: Runtime) -> WorkerConfig:
         facts, checkpoint = runtime.describe(), runtime.family.checkpoint
+        on_hub = checkpoint.revision is not None and checkpoint.parts is None
         config = replace(
             runtime.config,
             dtype=facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",
             device=runtime.device.type,
-            revision=checkpoint.revision,
+            revision=checkpoint.revision if on_hub else None,
+            adapter=None,  # a gathered folder holds both
+            tokenizer=None,
             # The context sizes videos and ends answers, so it must not follow a node's free memory.
             max_model_len=runtime.capacity.context,
         )
-        folder = None if checkpoint.revision else str(checkpoint.folder.absolute())
+        folder = None if on_hub else str(checkpoint.folder.absolute())
         return cls(describe_model(runtime), folder, config, cards_of(runtime))
 
 
@@ -82,9 +87,10 @@ class Worker:
         folder = config.folder if self._copy is None else str(self._copy.path)
         if folder is not None and self._copy is None and not _holds(Path(folder), config.model):
             return LoadResult.NEEDS_CHECKPOINT
-        self._runtime = Runtime(folder or config.model["name"], config.config)
+        adapter = Path(folder, ADAPTER_FOLDER) if folder and "adapter" in config.model else None
+        self._runtime = Runtime(folder or config.model["name"], replace(config.config, adapter=adapter))
         for name, value in describe_model(self._runtime).items():
-            if name != "name" and value != config.model[name]:
+            if name not in _ORIGINS and value != config.model[name]:
                 raise EngineError(
                     f"A worker's model has {name}={value!r}, not {config.model[name]!r}: "
                     "give every node the same checkpoint and the same vlm-workbench."
@@ -93,6 +99,7 @@ class Worker:
 
     def receive(self, name: str, piece: bytes) -> None:
         self._copy = self._copy or Scratch()
+        (self._copy.path / name).parent.mkdir(exist_ok=True)
         with (self._copy.path / name).open("ab") as file:
             file.write(piece)
 
@@ -102,7 +109,8 @@ class Worker:
         outcomes = list(answer_all(self._runtime, tasks, self._captures))
         for outcome in outcomes:
             if outcome.answer is not None:
-                outcome.answer["settings"]["model"] = self._config.model["name"]
+                origins = {name: value for name, value in self._config.model.items() if name in _ORIGINS}
+                outcome.answer["settings"] |= {"model": origins.pop("name"), **origins}
         messages, self._warnings = self._warnings, []
         return outcomes, messages
 

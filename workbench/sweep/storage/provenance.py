@@ -10,7 +10,7 @@ from zipfile import ZipFile
 
 import workbench
 from workbench.inspect.tensors.capture import CaptureSpec
-from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.loading.checkpoint import ADAPTER_FOLDER, Checkpoint
 from workbench.runtime.core import Runtime
 from workbench.sweep.storage.folder import Record
 
@@ -28,6 +28,7 @@ def describe_model(runtime: Runtime) -> Record:
     return {
         "name": facts["model"],
         "revision": facts["revision"],
+        **runtime.family.checkpoint.origins(),
         "fingerprint": fingerprint(runtime.family.checkpoint),
         "dtype": facts["dtype"],
         "weights": facts["weights"],
@@ -54,13 +55,16 @@ def describe_capture(declared: CaptureSpec) -> Record:
 
 def fingerprint(checkpoint: Checkpoint) -> str:
     """Tells a retrained folder from its former self without reading all of it. A hub commit needs none."""
-    if checkpoint.revision is not None:
+    if checkpoint.revision is not None and checkpoint.parts is None:
         return checkpoint.revision
     sha = hashlib.sha256()
     for name in _METADATA:
         sha.update(_read(checkpoint.folder / name))
     if not any(checkpoint.folder.glob("chat_template.*")):
         sha.update(_read(checkpoint.folder / "tokenizer_config.json"))  # which then holds the template
+    for path in sorted((checkpoint.folder / ADAPTER_FOLDER).glob("*")):
+        with path.open("rb") as file:
+            sha.update(hashlib.file_digest(file, "sha256").digest())
     for path in filter(Path.is_file, checkpoint.weight_files):
         if path.suffix == ".bin":  # a zip archive, whose directory has each tensor's checksum
             with ZipFile(path) as archive:

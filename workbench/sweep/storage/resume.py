@@ -66,11 +66,15 @@ def _other_model(saved: Record, header: Record) -> str | None:
     if was["fingerprint"] != now["fingerprint"]:
         if was["name"] != now["name"]:
             return f"of the model {was['name']!r}, not {now['name']!r}"
-        if was["revision"]:
+        for part in "adapter", "adapter_revision", "tokenizer":
+            if was.get(part) != now.get(part):
+                return f"with {part}={was.get(part)!r}, not {now.get(part)!r}"
+        if was["revision"] and was["revision"] != now["revision"]:
             return (
                 f"of another commit of {was['name']!r}: to resume, load it with revision={was['revision']!r}"
             )
-        return f"of the model {was['name']!r}, as it was before its files changed"
+        adapter = f" with the adapter {was['adapter']!r}" if "adapter" in was else ""
+        return f"of the model {was['name']!r}{adapter}, as it was before its files changed"
     before, after = {**was, "capture": saved.get("capture", [])}, {**now, "capture": header["capture"]}
     for name in "dtype", "weights", "mm_processor_kwargs", "capture":
         if before[name] != after[name]:

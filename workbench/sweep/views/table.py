@@ -123,7 +123,8 @@ def _names(runs: Sequence[SavedRun]) -> list[str]:
     """The models' names, with whatever first tells apart runs of the same model."""
     models = [run.header["model"] for run in runs]
     folders = [f"run {n}" if run.folder.temporary else run.folder.path.name for n, run in enumerate(runs, 1)]
-    for details in [None] * len(runs), [model["dtype"] for model in models], folders:
+    adapters = [model.get("adapter") and PurePath(model["adapter"]).name for model in models]
+    for details in [None] * len(runs), adapters, [model["dtype"] for model in models], folders:
         names = [model["name"] + (f" ({more})" if more else "") for model, more in zip(models, details)]
         if len(set(names)) == len(names):
             return names

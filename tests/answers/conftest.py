@@ -46,4 +46,4 @@ def closing(thinker):
 
 @pytest.fixture(scope="package")
 def picture():
-    return wb.samples.photo("shapes_red")
+    return wb.load_image(wb.samples.photo("shapes_red"))

@@ -5,6 +5,7 @@ Sites lie between fused ops, so a capture changes neither the kernels nor the an
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -56,6 +57,11 @@ class Tap:
     def in_vision(self) -> bool:
         return self.site.startswith("vision.")
 
+    @property
+    def end(self) -> int:
+        """One past its last token."""
+        return sys.maxsize if self.tokens is None else int(self.tokens.max(initial=-1)) + 1
+
     def covers(self, layer: int) -> bool:
         return self.layers is None or layer in self.layers
 
@@ -76,7 +82,7 @@ class Capture(Tap):
     """Copy rows to the host as float32, after the edits at that site. `pool` reduces over tokens."""
 
     pool: Literal["mean", "max"] | None = None
-    # At "pattern": for each of the first keys, the column that it is summed into, or -1 to drop it.
+    # At "pattern": for each of the first keys, the column that its magnitude is summed into, or -1.
     bins: np.ndarray | None = None
     # With pool="mean": float32 zeros [every layer, ...] to add the rows into. One request may use them.
     into: Tensor | None = None

@@ -29,6 +29,7 @@ GRIDS = {
     "qwen2_vl": (7, 11),
     "qwen2_5_vl": (7, 11),
     "qwen3_vl": (7, 10),
+    "qwen3_5": (7, 10),
     "qwen": (32, 32),
     "idefics3": (12, 16),
 }
@@ -59,6 +60,11 @@ def total(result):
     return result.outputs[0].cumulative_logprob
 
 
+def softmax_rows(name, weights):
+    """Without a hybrid's delta nets, and the zeros that pad its attention to their number of heads."""
+    return weights[1::2, :4] if name.startswith("qwen3_5") else weights
+
+
 def same(a, b):
     return a.tokens == b.tokens and abs(total(a) - total(b)) < 1e-4
 
@@ -87,7 +93,8 @@ def test_maps_cover_the_picture_and_keep_their_mass(name, result):
     raw = result.attention(2, method="raw")
     assert raw.grid.shape == GRIDS[name]
     assert float(raw.grid.sum()) == pytest.approx(raw.image_share, abs=1e-5)
-    torch.testing.assert_close(raw.weights.sum(-1), torch.ones(raw.weights.shape[:2]))
+    sums = softmax_rows(name, raw.weights).sum(-1)
+    torch.testing.assert_close(sums, torch.ones_like(sums))
     assert ("resampler" in repr(raw)) == (name == "qwen")
     for method in "relative", "heads":
         assert result.attention(2, method=method).grid.isfinite().all()
@@ -103,7 +110,7 @@ def test_attention_is_transformers_own(name, folder_of, result):
     with torch.inference_mode():
         layers = oracle.model(**oracle.inputs([{"role": "user", "content": content}]), output_attentions=True)
     expected = torch.stack([layer[0, :, -1] for layer in layers.attentions])
-    torch.testing.assert_close(result.attention(0).weights, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(softmax_rows(name, result.attention(0).weights), expected, atol=1e-4, rtol=0)
 
 
 def test_a_box_and_its_tokens_lead_to_each_other(result):
@@ -209,6 +216,7 @@ def test_the_triton_kernels_agree_with_the_reference_ops_in_the_interpreter(fold
         (folder_of("qwen2_vl"), {}),
         (folder_of("qwen2_5_vl"), {}),
         (folder_of("qwen3_vl"), {"min_pixels": 0}),
+        (folder_of("qwen3_5"), {"min_pixels": 0}),
         (BUILDERS["qwen"](tmp_path, image_size=56, seq_length=128), {}),
         (folder_of("idefics3"), {"do_image_splitting": False}),
     ]

@@ -4,7 +4,7 @@ import gc
 import threading
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,8 +17,8 @@ from workbench.engine.inputs import StepInputs, fill_unread_ids
 from workbench.layers.transfer import upload
 from workbench_kernels import PAGE_SIZE, Ops, PagedBatch
 
-# From `StepInputs.to`'s pair to the last hidden states.
-Forward = Callable[[Tensor, PagedBatch], Tensor]
+# From `StepInputs.to`'s pair, and each sequence's row of recurrent state, to the last hidden states.
+Forward = Callable[[Tensor, PagedBatch, Tensor], Tensor]
 # Record a function's device work. Returns the tensor that it writes, and the way to run it again.
 Recorder = Callable[[Callable[[], Tensor]], tuple[Tensor, Callable[[], object]]]
 
@@ -81,6 +81,7 @@ class _Bucket:
     # on its side. The part that a step uses thus comes first, and goes up in one copy.
     inputs: Tensor
     query_starts: Tensor
+    state_rows: Tensor
     recorded: tuple[Tensor, Callable[[], object]] | None = None
     retry_in: int = 0  # steps
 
@@ -123,15 +124,24 @@ class DecodeGraphs:
         self._buckets.clear()
         self._recorder = None
 
-    def run(self, forward: Forward, inputs: StepInputs, sampled: Tensor | None = None) -> Tensor:
+    def run(
+        self,
+        forward: Forward,
+        inputs: StepInputs,
+        sampled: Tensor | None = None,
+        states: Sequence[Tensor] = (),
+    ) -> Tensor:
         """A step of one token per sequence. `sampled` has the ids of tokens that are still unread.
 
-        The result is valid until the next call.
+        `states` are the recurrent layers' tensors. The result is valid until the next call.
         """
         count = len(inputs.context_lens)
         bucket = self._filled(self._size_for(count), inputs)
         if sampled is not None:
             self._sampled[: sampled.shape[0]] = sampled
+        if bucket.recorded is None and states:
+            self._record_recurrent(forward, bucket, states, inputs.rounds[0].rows[0])
+            return self._unpack_and_run(forward, bucket)[:count]
         if bucket.recorded is None:
             return self._record(forward, bucket)[:count]
         output, replay = bucket.recorded
@@ -146,12 +156,15 @@ class DecodeGraphs:
             self._buckets[size] = _Bucket(
                 torch.zeros(7 + self._pages, size, dtype=torch.int32, device=self._device),
                 torch.arange(size + 1, dtype=torch.int32, device=self._device),
+                torch.zeros(size, dtype=torch.int32, device=self._device),
             )
         bucket, (count, width) = self._buckets[size], inputs.block_table.shape
         rows = np.zeros((7 + width, size), dtype=np.int32)
         rows[:6, :count], rows[7:, :count] = inputs.tokens, inputs.block_table.T
         rows[6] = inputs.context_lens + (1,) * (size - count)  # padding is one token, in slot 0 of page 0
         bucket.inputs[: len(rows)] = upload(rows, np.int32, self._device)
+        for plan in inputs.rounds:
+            bucket.state_rows.copy_(upload(plan.rows + [0] * (size - count), np.int32, self._device))
         return bucket
 
     def _unpack_and_run(self, forward: Forward, bucket: _Bucket) -> Tensor:
@@ -162,11 +175,34 @@ class DecodeGraphs:
             bucket.inputs[7:].T.clone(memory_format=torch.contiguous_format),
             bucket.inputs[6].clone(),
         )
-        return forward(
-            tokens, PagedBatch(table, bucket.query_starts, lens, tuple(range(size + 1)), (1,) * size, size)
-        )
+        batch = PagedBatch(table, bucket.query_starts, lens, tuple(range(size + 1)), (1,) * size, size)
+        return forward(tokens, batch, bucket.state_rows)
 
-    def _record(self, forward: Forward, bucket: _Bucket) -> Tensor:
+    def _record_recurrent(
+        self, forward: Forward, bucket: _Bucket, states: Sequence[Tensor], row: int
+    ) -> None:
+        """Record the step, and leave the states as they were, although every run advances them.
+
+        Copies of all might not fit. So the first sequence keeps its `row`, and the rest use the spare one.
+        """
+        own_rows, saved = bucket.state_rows.clone(), [state[row].clone() for state in states]
+
+        def rewind() -> None:
+            for state, copy in zip(states, saved):
+                state[row] = copy
+
+        bucket.state_rows[1:] = 0
+        self._record(forward, bucket, rewind, compared=slice(1))
+        rewind()
+        bucket.state_rows.copy_(own_rows)
+
+    def _record(
+        self,
+        forward: Forward,
+        bucket: _Bucket,
+        rewind: Callable[[], None] = lambda: None,
+        compared: slice = slice(None),
+    ) -> Tensor:
         """Run the step eagerly, record it, and keep the graph only if it replays to the same values.
 
         A step writes the same keys to the same slots however often it runs.
@@ -177,13 +213,16 @@ class DecodeGraphs:
             self._recorder = self._recorder or self._new_recorder()
             output, replay = self._recorder(step)
             output.fill_(torch.nan)
+            rewind()
             replay()
         except RuntimeError as error:
             self._fail_size(bucket, error)
             return expected
         # cuBLAS may pick another algorithm under capture, so allow for rounding.
-        slack = 16 * torch.finfo(output.dtype).eps * float(expected.float().nan_to_num().abs().max())
-        if torch.allclose(output, expected, rtol=0, atol=slack, equal_nan=True):
+        slack = (
+            16 * torch.finfo(output.dtype).eps * float(expected[compared].float().nan_to_num().abs().max())
+        )
+        if torch.allclose(output[compared], expected[compared], rtol=0, atol=slack, equal_nan=True):
             bucket.recorded = output, replay
         else:
             self.failure = f"for {len(expected)} sequences, the replay differs from the eager step"

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from workbench.engine.rounds import RoundPlan, plan_rounds
 from workbench.engine.scheduling.scheduler import Chunk
 from workbench.engine.scheduling.sequence import Sequence as TokenSequence
 from workbench.layers.transfer import upload
@@ -22,6 +23,7 @@ class StepInputs:
     block_table: np.ndarray  # int32 [sequences, pages]
     query_starts: tuple[int, ...]
     context_lens: tuple[int, ...]
+    rounds: tuple[RoundPlan, ...] = ()  # if the model has recurrent layers
 
     def to(self, device: torch.device) -> tuple[Tensor, PagedBatch]:
         """`tokens` and the batch, in two transfers."""
@@ -59,7 +61,8 @@ class InputTables:
             stops.append(stop)
         tokens = np.array(columns, dtype=np.int64).reshape(-1, 6).T
         table = self._pages[:, : -(-max(stops) // PAGE_SIZE)][slots]
-        return StepInputs(tokens, table, tuple(query_starts), tuple(stops))
+        rounds = plan_rounds(chunks) if chunks[0].sequence.state_row >= 0 else ()
+        return StepInputs(tokens, table, tuple(query_starts), tuple(stops), rounds)
 
     def _prefill(self, sequence: TokenSequence, start: int, stop: int) -> np.ndarray:
         prompt, tokens = sequence.request.prompt, np.empty((6, stop - start), dtype=np.int64)

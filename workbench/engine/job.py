@@ -1,5 +1,6 @@
 """A sequence together with its answer so far, and the rules for when it ends."""
 
+from collections.abc import Collection
 from concurrent.futures import Future
 from functools import lru_cache
 from time import perf_counter
@@ -18,9 +19,13 @@ from workbench.taps import Capture, Tap
 
 class Job(Sequence):
     def __init__(
-        self, request: Request, tokenizer: Tokenizer, future: Future[Completion] | None = None
+        self,
+        request: Request,
+        tokenizer: Tokenizer,
+        future: Future[Completion] | None = None,
+        recurrent_layers: Collection[int] = (),
     ) -> None:
-        super().__init__(request)
+        super().__init__(request, recurrent_layers)
         self.future = future or Future()
         self.tapper = Tapper(request.taps) if request.taps else None
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of

@@ -24,6 +24,7 @@ from workbench.engine.request import Completion, Request, Scored
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.blocks import SPARE_PAGES, BlockPool
 from workbench.engine.scheduling.scheduler import Chunk, Scheduler
+from workbench.engine.scheduling.states import StatePool
 from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError
 from workbench.models.tokenizer import Tokenizer
@@ -55,12 +56,14 @@ class Engine:
         self._runner = runner
         self._tokenizer = tokenizer
         self._capacity = capacity
+        self._recurrent_layers = runner.cache.recurrent_layers
         self._scheduler: Scheduler[Job] = Scheduler(
             self._new_pool(),
             PAGE_SIZE,
-            config.max_num_seqs,
+            capacity.most_running,
             config.max_num_batched_tokens,
             config.enable_prefix_caching,
+            StatePool(capacity.most_running, capacity.most_snapshots) if self._recurrent_layers else None,
         )
         self._jobs: dict[Future[Completion], Job] = {}
         self._in_flight: InFlight | None = None
@@ -81,7 +84,7 @@ class Engine:
         for given in requests:
             pending = given if isinstance(given, PendingRequest) else PendingRequest(given)
             pending.add_done_callback(self._drop_if_cancelled)
-            jobs.append(Job(pending.request, self._tokenizer, pending))
+            jobs.append(Job(pending.request, self._tokenizer, pending, self._recurrent_layers))
         self._post(partial(self._accept, jobs))
         return [job.future for job in jobs]
 
@@ -128,6 +131,8 @@ class Engine:
     def reset_caches(self) -> None:
         def reset(runner: Runner) -> None:
             self._scheduler.pool.forget()
+            if self._scheduler.states is not None:
+                self._scheduler.states.forget()
             runner.encoder.cache.clear()
 
         self.call(reset)
@@ -249,7 +254,8 @@ class Engine:
             if admitted:
                 job.started = job.started or perf_counter()
         self._steps += 1
-        self._runner.reserve(self._scheduler.pool.size)
+        states = self._scheduler.states
+        self._runner.reserve(self._scheduler.pool.size, 0 if states is None else states.size)
         return self._runner.execute(chunks)
 
     def _read(self, step: InFlight) -> bool:

@@ -68,6 +68,8 @@ class DecodeReplay:
         held.slots.copy_(step.slots)
         held.batch.context_lens.copy_(step.batch.context_lens)
         held.batch.block_table[:, :width] = step.batch.block_table
+        for held_round, each in zip(held.rounds, step.rounds):
+            held_round.rows.copy_(each.rows)
         return tape.replay()
 
     def _record(self, layers: Callable[[Tensor, Step], Tensor], embeddings: Tensor, step: Step) -> Tensor:

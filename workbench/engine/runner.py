@@ -17,8 +17,10 @@ from workbench.engine.job import Job
 from workbench.engine.memory.kv_cache import KVCache
 from workbench.engine.replay import DecodeReplay
 from workbench.engine.request import Request, Scored
+from workbench.engine.rounds import copies_nothing, upload_rounds
 from workbench.engine.sampler import Sampler, summarise
 from workbench.engine.scheduling.scheduler import Chunk
+from workbench.layers.recurrence import Round
 from workbench.layers.step import Step, Tapped
 from workbench.layers.transfer import upload
 from workbench.models.protocol import EngineModel
@@ -49,10 +51,10 @@ class Runner:
     def check(self) -> None:
         """Raises an EngineError if no step can ever run again."""
 
-    def reserve(self, pages: int) -> None:
-        if self.graphs is not None and pages > self.cache.pages:
+    def reserve(self, pages: int, state_rows: int = 0) -> None:
+        if self.graphs is not None and not self.cache.holds(pages, state_rows):
             self.graphs.drop()
-        self.cache.reserve(pages)
+        self.cache.reserve(pages, state_rows)
 
     def clear_cache(self) -> None:
         if self.graphs is not None:
@@ -101,18 +103,18 @@ class Runner:
 
     def forward(self, chunks: Sequence[Chunk[Job]], inputs: StepInputs) -> Tensor:
         """The normed last hidden states, [tokens, width]."""
-        graphs = self.graphs if all(map(_is_plain_decode, chunks)) else None
+        graphs = self.graphs if all(map(_is_plain_decode, chunks)) and copies_nothing(inputs.rounds) else None
         if graphs is not None and not graphs.serves(len(chunks)):
             graphs = None
         sampled = self._sampled if self.overlaps else None
         if isinstance(graphs, DecodeGraphs):
-            return graphs.run(self._decode, inputs, sampled)
+            return graphs.run(self._decode, inputs, sampled, self.cache.recurrent)
         tokens, batch = inputs.to(self.device)
         if sampled is not None:
             fill_unread_ids(tokens, sampled)
-        embeddings = self._embed(tokens)
+        embeddings, rounds = self._embed(tokens), upload_rounds(inputs.rounds, batch)
         if graphs is not None:
-            return graphs.run(self.model.run_layers, embeddings, self._step(tokens, batch))
+            return graphs.run(self.model.run_layers, embeddings, self._step(tokens, batch, rounds))
         deepstack = self._place_visuals(chunks, inputs.query_starts, embeddings)
         tapped = [
             Tapped(
@@ -121,7 +123,7 @@ class Runner:
             for row, chunk in enumerate(chunks)
             if (tapper := chunk.sequence.tapper) is not None
         ]
-        return self._run_layers(embeddings, self._step(tokens, batch, deepstack, tapped), inputs)
+        return self._run_layers(embeddings, self._step(tokens, batch, rounds, deepstack, tapped), inputs)
 
     def choose(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:
         """Sample from one row per job. The result, still on the device, is the step's only host read."""
@@ -140,17 +142,19 @@ class Runner:
         self,
         tokens: Tensor,
         batch: PagedBatch,
+        rounds: Sequence[Round],
         deepstack: Tensor | None = None,
         tapped: Sequence[Tapped] = (),
     ) -> Step:
         angles = self.model.angles(tokens[3:], tokens[2])
-        return Step(self.ops, angles, tokens[1], batch, self.cache.layers, deepstack, tapped)
+        return Step(self.ops, angles, tokens[1], batch, self.cache.layers, deepstack, tapped, rounds=rounds)
 
     def _run_layers(self, embeddings: Tensor, step: Step, inputs: StepInputs) -> Tensor:
         return self.model.run_layers(embeddings, step)
 
-    def _decode(self, tokens: Tensor, batch: PagedBatch) -> Tensor:
-        return self.model.run_layers(self._embed(tokens), self._step(tokens, batch))
+    def _decode(self, tokens: Tensor, batch: PagedBatch, state_rows: Tensor) -> Tensor:
+        rounds = [Round(batch, state_rows)]
+        return self.model.run_layers(self._embed(tokens), self._step(tokens, batch, rounds))
 
     def _place_visuals(
         self, chunks: Sequence[Chunk[Job]], query_starts: Sequence[int], embeddings: Tensor
@@ -213,4 +217,4 @@ def _is_plain_decode(chunk: Chunk[Job]) -> bool:
     job, start, stop, _ = chunk
     if stop - start > 1 or start < job.prompt_length:
         return False
-    return job.tapper is None or not job.is_tapped(start)
+    return job.tapper is None or (start >= job.watched_until and not job.is_tapped(start))

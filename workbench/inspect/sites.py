@@ -1,6 +1,9 @@
 """The shapes of the tensors at each site, and whether a capture of them fits in memory."""
 
+from collections.abc import Sequence
+
 import torch
+from torch import Tensor
 
 from workbench.engine.memory.capacity import free_memory
 from workbench.errors import InputError
@@ -38,8 +41,8 @@ def rows_in_tower(family: Family, site: str, visual: Visual) -> int:
     return -(-len(visual.pixels) // tower.frames) * tower.patches_per_step(visual)
 
 
-def row_shape(family: Family, site: str, keys: int) -> tuple[int, ...]:
-    """The axes after the first. `keys` is the length of an attention row."""
+def row_shape(family: Family, site: str, keys: int, layers: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The axes after the first, padded to fit all `layers`. `keys` is the length of an attention row."""
     spec, tower = family.spec, family.tower_spec
     outside_layers = {
         "vision.block": (tower.width,),
@@ -48,8 +51,34 @@ def row_shape(family: Family, site: str, keys: int) -> tuple[int, ...]:
         "embed": (spec.width,),
         "logits": (spec.vocab_size,),
     }
-    shape = outside_layers.get(site) or max(layer.sites.get(site, ()) for layer in family.layer_outlines())
+    if not (shape := outside_layers.get(site, ())):
+        sites = [layer.sites for layer in family.layer_outlines()]
+        shapes = [sites[layer][site] for layer in layers or range(len(sites)) if site in sites[layer]]
+        shape = tuple(map(max, zip(*shapes)))
     return (*shape, keys) if SITES[site][-1] == "key" else shape
+
+
+def stack_layers(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Where layers differ in the number or size of their heads, the smaller are padded with zeros."""
+    whole = tensors[0].new_zeros(len(tensors), *map(max, zip(*(tensor.shape for tensor in tensors))))
+    for target, tensor in zip(whole, tensors):
+        target[corner(tensor.shape)] = tensor
+    return whole.movedim(0, dim)
+
+
+def corner(shape: Sequence[int]) -> tuple[slice, ...]:
+    """Where a tensor of this shape lies in a padded one."""
+    return tuple(map(slice, shape))
+
+
+def heads_by_layer(family: Family, layers: Selection, heads: Selection) -> dict[int, list[int]]:
+    """The chosen heads that each chosen layer has. They count among the most that any of those layers has."""
+    chosen = select("layers", layers, family.spec.layers)
+    outlines = family.layer_outlines()
+    counts = {layer: outlines[layer].sites["pattern"][0] for layer in chosen}
+    named = select("heads", heads, max(counts.values()))
+    found = {layer: [head for head in named if head < count] for layer, count in counts.items()}
+    return {layer: own for layer, own in found.items() if own}
 
 
 def room() -> int:

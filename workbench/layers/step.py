@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from workbench.layers.linear import Projection
+from workbench.layers.recurrence import Round
 from workbench.layers.rotary import Angles
 from workbench.layers.tapping import Tapper
 from workbench_kernels import Ops, PagedBatch
@@ -28,10 +29,11 @@ class Step:
     angles: Angles
     slots: Tensor  # int64 [tokens]: where each token's key and value go
     batch: PagedBatch
-    cache: Sequence[tuple[Tensor, Tensor]]  # keys and values, by layer
+    cache: Sequence[tuple[Tensor, Tensor]]  # by layer: keys and values, or both parts of a recurrent state
     # [levels, tokens, width]: picture features to add after each of the first layers, zero for text.
     deepstack: Tensor | None = None
     tapped: Sequence[Tapped] = ()
+    rounds: Sequence[Round] = ()  # if the model has recurrent layers
 
     def project_out(self, projection: Projection, site: str, x: Tensor) -> Tensor:
         """From the heads or neurons at `site` back to [tokens, width]. Several ranks add up their shares."""

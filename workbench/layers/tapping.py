@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.errors import InputError
+from workbench.layers.delta_trace import DeltaTrace
 from workbench.taps import Capture, Edit, Knockout, Recording, Tap
 
 
@@ -21,6 +22,7 @@ class Tapper:
         self.taps = tuple(taps)
         self.sites = frozenset(tap.site for tap in self.taps)
         self.error: BaseException | None = None
+        self.traces: dict[int, DeltaTrace] = {}  # what its taps on "pattern" keep of each recurrent layer
         self._stores: dict[Capture, dict[int, _Store]] = {
             tap: {} for tap in self.taps if isinstance(tap, Capture)
         }
@@ -85,11 +87,12 @@ class Tapper:
     def record(self, capture: Capture, layer: int, values: Tensor, indices: np.ndarray) -> None:
         """Keep `values`, which the caller must not change afterwards."""
         if capture.bins is not None:
-            values = _binned(values, capture.bins)
-        into = None if capture.into is None else capture.into[layer]
+            values = _binned(magnitudes(values), capture.bins)
+        into = None if capture.into is None else capture.into[layer, : values.shape[1]]
         self._stores[capture].setdefault(layer, _Store(capture.pool, into)).add(values, indices)
 
     def recordings(self) -> dict[Capture, Recording]:
+        self.traces.clear()
         found = {}
         for capture, stores in self._stores.items():
             tokens = next((np.flatnonzero(store.seen) for store in stores.values()), np.arange(0))
@@ -112,6 +115,12 @@ class Tapper:
         except BaseException as error:
             self.error = error
             return x
+
+
+def magnitudes(rows: Tensor) -> Tensor:
+    """Each key's share of a row's absolute weights. A softmax's row, or one of zeros, stays as it is."""
+    sizes = rows.abs()
+    return sizes.div_(sizes.sum(-1, keepdim=True).clamp_min_(torch.finfo(sizes.dtype).tiny))
 
 
 def _binned(rows: Tensor, bins: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ from workbench.layers.attention import attend
 from workbench.layers.embedding import Embedding
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
-from workbench.layers.state import PagedState
+from workbench.layers.state import LayerState, PagedState
 from workbench.layers.step import Step
 from workbench.models.shards import Shard
 from workbench.models.spec import DecoderSpec
@@ -20,6 +20,7 @@ class Block(nn.Module):
     """Half of a layer. It is built from the spec and a shard, and maps [tokens, width] to the same."""
 
     name: ClassVar[str]  # of the module in checkpoints
+    extra_ops: tuple[str, ...] = ()  # those of the kernels' `EXTRA_OPS` that it uses
     # Its tap sites, each with the sizes of the axes between the tokens and any keys, over all ranks.
     sites: dict[str, tuple[int, ...]]
 
@@ -27,7 +28,7 @@ class Block(nn.Module):
 class Mixer(Block):
     """A block through which tokens see earlier tokens."""
 
-    state: PagedState
+    state: LayerState
 
 
 class SelfAttention(Mixer):
@@ -83,9 +84,9 @@ class DecoderLayer(nn.Module):
     def __init__(self, kind: LayerKind, spec: DecoderSpec, shard: Shard) -> None:
         super().__init__()
         mixer, feed_forward = self._blocks = kind.mixer(spec, shard), kind.feed_forward(spec, shard)
-        self.input_layernorm = RMSNorm(spec.width, spec.eps)
+        self.input_layernorm = RMSNorm(spec.width, spec.eps, spec.zero_centred)
         self.add_module(mixer.name, mixer)
-        self.post_attention_layernorm = RMSNorm(spec.width, spec.eps)
+        self.post_attention_layernorm = RMSNorm(spec.width, spec.eps, spec.zero_centred)
         self.add_module(feed_forward.name, feed_forward)
         self.state = mixer.state
         own_sites = dict.fromkeys(("attn_out", "resid_mid", "mlp_out", "resid_post"), (spec.width,))
@@ -110,7 +111,7 @@ class Decoder(nn.Module):
         layers = [DecoderLayer(kind, spec, shard) for kind in kinds]
         self.embed_tokens = Embedding(spec.vocab_size, spec.width)
         self.layers = nn.ModuleList(layers)
-        self.norm = RMSNorm(spec.width, spec.eps)
+        self.norm = RMSNorm(spec.width, spec.eps, spec.zero_centred)
         self.states = [layer.state for layer in layers]
         self._norms = [*(layer.input_layernorm for layer in layers), self.norm]
 

@@ -12,6 +12,7 @@ import torch
 from PIL.Image import Image
 
 from workbench.grounding import Coordinates, Reading, parse_regions
+from workbench.layers.state import PagedState, RecurrentState
 from workbench.media import Budget, Fitted, MediaOptions
 from workbench.models.decoder import DecoderLayer, LayerKind
 from workbench.models.loading.adapter import Lora
@@ -89,7 +90,13 @@ class Family(ABC):
         return [_outline(kind, self.spec, shard) for kind in self.layer_kinds]
 
     def kv_bytes_per_token(self, dtype: torch.dtype, shard: Shard | None = None) -> int:
-        return sum(layer.state.bytes_per_token(dtype) for layer in self.layer_outlines(shard))
+        states = (layer.state for layer in self.layer_outlines(shard))
+        return sum(state.bytes_per_token(dtype) for state in states if isinstance(state, PagedState))
+
+    def recurrent_bytes(self, dtype: torch.dtype, shard: Shard | None = None) -> int:
+        """One sequence's recurrent state, or one snapshot of it."""
+        states = (layer.state for layer in self.layer_outlines(shard))
+        return sum(state.bytes_per_sequence(dtype) for state in states if isinstance(state, RecurrentState))
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

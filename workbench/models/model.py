@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
 from workbench.layers.rotary import Angles, Rotary
-from workbench.layers.state import PagedState
+from workbench.layers.state import LayerState
 from workbench.layers.step import Step
 from workbench.models.decoder import Decoder, LayerKind
 from workbench.models.shards import Shard
@@ -41,7 +41,7 @@ class Model(nn.Module):
         return sum(parameter.nbytes for module in self.held().values() for parameter in module.parameters())
 
     @property
-    def states(self) -> Sequence[PagedState]:
+    def states(self) -> Sequence[LayerState]:
         return self.model.states
 
     def embed(self, token_ids: Tensor) -> Tensor:
@@ -65,4 +65,5 @@ class Model(nn.Module):
     @cached_property
     def _rotary(self) -> Rotary:
         """Made at the first step, once the weights are on their device."""
-        return Rotary(self.spec.rope, self.spec.head_dim, self.spec.context, self.model.norm.weight.device)
+        spec = self.spec
+        return Rotary(spec.rope, spec.rotary_dim, spec.context, self.model.norm.weight.device)

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from workbench.layers.rotary import Angles
-from workbench.layers.state import PagedState
+from workbench.layers.state import LayerState
 from workbench.layers.step import Step
 from workbench.models.spec import DecoderSpec
 from workbench.models.tower import VisionTower
@@ -20,7 +20,7 @@ class EngineModel(Protocol):
     visual: VisionTower
 
     @property
-    def states(self) -> Sequence[PagedState]:
+    def states(self) -> Sequence[LayerState]:
         """What each layer keeps between steps. The engine allocates it, and passes it as `Step.cache`."""
 
     def embed(self, token_ids: Tensor) -> Tensor:

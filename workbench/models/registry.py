@@ -6,6 +6,7 @@ from workbench.models.idefics3.family import Idefics3
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_5_vl.family import Qwen25VL
 from workbench.models.qwen2_vl.family import Qwen2VL
+from workbench.models.qwen3_5.family import Qwen35
 from workbench.models.qwen3_vl.family import Qwen3VL
 from workbench.models.qwen_vl.family import QwenVL
 
@@ -13,6 +14,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_5": Qwen35,
     "qwen": QwenVL,
     "idefics3": Idefics3,
 }

@@ -20,6 +20,8 @@ class Shard:
     heads: ShardRange
     kv_heads: ShardRange
     neurons: ShardRange
+    delta_key_heads: ShardRange
+    delta_value_heads: ShardRange
 
     @property
     def first_with_kv(self) -> bool:
@@ -28,9 +30,10 @@ class Shard:
 
 
 def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
-    if ranks > (most := min(spec.heads, spec.mlp_width)):
+    heads = min(spec.heads, spec.delta.key_heads) if spec.delta else spec.heads
+    if ranks > (most := min(heads, spec.mlp_width)):
         raise InputError(
-            f"tensor_parallel_size={ranks}, but a rank needs a head, and the model has {spec.heads}: "
+            f"tensor_parallel_size={ranks}, but a rank needs a head, and the model has {heads}: "
             f"give at most {most}."
         )
     group = spec.heads // spec.kv_heads
@@ -50,7 +53,12 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
     while spec.mlp_width // run < ranks:
         run //= 2
     neurons = _split(spec.mlp_width // run, ranks)
-    return [Shard(rank, *attention[rank], neurons[rank] * run) for rank in range(ranks)]
+    key_heads = _split(spec.delta.key_heads if spec.delta else 0, ranks)
+    readers = spec.delta.value_heads // spec.delta.key_heads if spec.delta else 0
+    return [
+        Shard(rank, *attention[rank], neurons[rank] * run, key_heads[rank], key_heads[rank] * readers)
+        for rank in range(ranks)
+    ]
 
 
 def _split(total: int, parts: int) -> list[ShardRange]:

@@ -11,6 +11,17 @@ from workbench.layers.rotary import RopeSpec
 
 
 @dataclass(frozen=True)
+class DeltaSpec:
+    """The shape of a gated delta net."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of its convolution
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     width: int
@@ -26,6 +37,18 @@ class DecoderSpec:
     qkv_bias: bool = False
     qk_norm: bool = False
     deepstack: int = 0  # how many of the first layers are followed by more picture features
+    zero_centred: bool = False  # its RMS norms multiply by 1 + weight
+    rotary_share: float = 1.0  # of a head's channels, counted from the first
+    delta: DeltaSpec | None = None  # if some layers are delta nets
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotary_share)
+
+    @property
+    def most_heads(self) -> int:
+        """Of any layer. What holds every layer's heads is padded with zeros to this many."""
+        return max(self.heads, self.delta.value_heads if self.delta else 0)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **traits: Any) -> DecoderSpec:

@@ -67,7 +67,7 @@ class Explorer(Still, anywidget.AnyWidget):
             "tokens": [vars(self._choices[index]) for index in self._tokens],
             "pageTokens": PAGE_TOKENS,
             "layers": spec.layers,
-            "heads": spec.heads,
+            "heads": spec.most_heads,
             "media": [f"{span.visual.kind} {index}" for index, span in enumerate(run.prompt.spans)],
             "ramp": heat._COLORS.round().astype(np.uint8).tobytes(),
         }
@@ -90,7 +90,7 @@ class Explorer(Still, anywidget.AnyWidget):
             return self._start(value)
         counts = {
             "layer": run.runtime.family.spec.layers,
-            "head": run.runtime.family.spec.heads,
+            "head": run.runtime.family.spec.most_heads,
             "media": len(run.prompt.spans),
             "frame": run.prompt.spans[self.media].visual.views[0].frames,
             "_page": math.ceil(len(self._tokens) / PAGE_TOKENS),
@@ -130,20 +130,24 @@ class Explorer(Still, anywidget.AnyWidget):
         maps = self._page_maps(media, page)
         part = slice(None), _axis(layer), _axis(head)
         grids = maps.contrast if layer is None and head is None else maps.heads[part].mean((1, 2))
+        family = self._run.runtime.family
+        # The zeros that pad a layer with fewer heads are left out of the mean.
+        counts = [outline.sites["pattern"][0] for outline in family.layer_outlines()]
+        real = np.arange(family.spec.most_heads) < np.array(counts)[:, None]
         return {
             "view": [media, page, layer, head],
             "grid": list(grids.shape[-2:]),
             "fullGrid": list(self._run.prompt.spans[media].visual.grid_shape[-2:]),
             "levels": _levels(grids, from_lowest=True),
             "headLevels": _levels(maps.image_share, from_lowest=False),
-            "shares": maps.image_share[part].mean((1, 2)).tolist(),
+            "shares": (maps.image_share[part].sum((1, 2)) / max(1, int(real[part[1:]].sum()))).tolist(),
         }
 
     def _page_maps(self, media: int, page: int) -> AnswerMaps:
         if self._held is None or self._held[0] != (media, page):
             self._held, spec = None, self._run.runtime.family.spec
             tokens = self._tokens[page * PAGE_TOKENS :][:PAGE_TOKENS]
-            budget = min(HELD_BYTES, SENT_BYTES * 4 * spec.layers * spec.heads)
+            budget = min(HELD_BYTES, SENT_BYTES * 4 * spec.layers * spec.most_heads)
             self._held = (media, page), answer_maps(self._run, tokens, media, budget)
         return self._held[1]
 

@@ -100,12 +100,17 @@ class Runtime:
         # Every rank has the same pages. The fullest card bounds them, while ranks on a CPU share one memory.
         share = config.gpu_memory_utilization
         token_bytes = [self.family.kv_bytes_per_token(compute, shard) for shard in self.shards]
+        state_bytes = [self.family.recurrent_bytes(compute, shard) for shard in self.shards]
         if device.type == "cuda":
             room = min([room_beside(model.nbytes, device, share), *(other.room for other in others)])
-            held = max(token_bytes)
+            held, state = max(token_bytes), max(state_bytes)
         else:
-            room, held = room_beside(self.weight_bytes, device, share), sum(token_bytes)
-        self.capacity = Capacity.plan(config, model.spec, compute, held, room)
+            room, held, state = (
+                room_beside(self.weight_bytes, device, share),
+                sum(token_bytes),
+                sum(state_bytes),
+            )
+        self.capacity = Capacity.plan(config, model.spec, compute, held, room, state)
 
         parts = model, self.ops, compute, device, self.capacity.encoder_cache_bytes
         self.why_no_graphs: str | None

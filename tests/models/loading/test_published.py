@@ -23,6 +23,9 @@ RELEASES = {
     "Qwen2.5-VL-7B-Instruct": 729,
     "Qwen3-VL-2B-Instruct": 625,
     "Qwen3-VL-4B-Instruct": 713,
+    "Qwen3.5-0.8B": 488,
+    "Qwen3.5-9B": 775,
+    "Qwen3.6-27B": 1199,
 }
 
 
@@ -35,7 +38,13 @@ def listed_tensors(folder):
         name, _, sizes = line.partition(" ")
         count = next((count for stem, count in counts.items() if f".{stem}" in name), 1)
         for index in range(count):
-            found[name.format(i=index, j=index)] = [int(n) for n in re.findall(r"\d+", sizes)] or None
+            if (
+                "linear_attn elsewhere" in text
+                and ("linear_attn" if index % 4 == 3 else "self_attn") in name
+                and "{i}" in name
+            ):
+                continue
+            found[name.format(i=index, j=index)] = [int(n) for n in re.findall(r"\b\d+", sizes)] or None
     return found
 
 
@@ -53,6 +62,8 @@ def test_the_model_wants_exactly_the_listed_tensors(release, monkeypatch):
     stored = family.stored_tensors()
     slots = weight_loaders_of(build_model(family, stored, None))
     assert stored.keys() == slots.keys()
-    assert {tensor.name for tensor in stored.values()} == listed.keys()
+    assert {tensor.name for tensor in stored.values()} == {
+        name for name in listed if not name.startswith("mtp.")
+    }
     if all(listed.values()):
         check_weights(stored, slots)

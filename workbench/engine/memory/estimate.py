@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from workbench.engine.memory.capacity import KV_SHARE
+from workbench.engine.scheduling.states import SPARE_ROWS
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.layers.parameter import allocate
@@ -32,7 +33,7 @@ class MemoryEstimate:
     """Bytes on the fullest card, or in all on a CPU. The tower's work on a picture is left out."""
 
     weights: int
-    working: int  # the KV cache of one full sequence, and a step's activations
+    working: int  # the KV cache and recurrent state of one full sequence, and a step's activations
 
     @property
     def total(self) -> int:
@@ -84,6 +85,7 @@ class LoadPlan:
         others = sum((count - 1) * own.nbytes for layer, count in repeats for own in layer.parameters())
 
         cache = self.context * self.family.kv_bytes_per_token(precision.compute, shard)
+        cache += (SPARE_ROWS + 1) * self.family.recurrent_bytes(precision.compute, shard)
         tokens = min(config.max_num_batched_tokens, config.context(spec))
         step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
         # Unless it is given a size, the cache gets only its share of what the weights leave.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,13 +13,24 @@ from workbench.engine.parallel.group import Group
 from workbench.layers.attention import rows_at_once
 from workbench.layers.linear import Projection
 from workbench.layers.shard_range import ShardRange
+from workbench.layers.state import recurrent_layers
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper
+from workbench.models.model import Model
 from workbench.models.shards import Shard
 from workbench.taps import Capture, Edit, Knockout, Tap
 
 # The sites whose second axis is divided among ranks, with the field of `Shard` that says how.
-_SHARDED = {"q": "heads", "k": "kv_heads", "v": "kv_heads", "head_out": "heads", "mlp_act": "neurons"}
+_SHARDED = {
+    **dict.fromkeys(("q", "head_out"), "heads"),
+    **dict.fromkeys(("k", "v"), "kv_heads"),
+    "mlp_act": "neurons",
+    "delta_out": "delta_value_heads",
+}
+_SHARDED_IN_DELTA_NETS = _SHARDED | {
+    **dict.fromkeys(("q", "k"), "delta_key_heads"),
+    **dict.fromkeys(("v", "head_out"), "delta_value_heads"),
+}
 
 
 @dataclass(frozen=True)
@@ -54,58 +65,67 @@ class TapPlan:
 class RankStep(Step):
     group: Group
     shard: Shard
+    recurrent: frozenset[int]  # layers
     plan: TapPlan
     whole: Step  # carries the requests' own tappers on rank 0, and none elsewhere
 
     @classmethod
-    def of(cls, step: Step, group: Group, shard: Shard, plan: TapPlan) -> RankStep:
+    def of(cls, step: Step, group: Group, model: Model, plan: TapPlan) -> RankStep:
+        shard, recurrent = model.shard, recurrent_layers(model.states)
+
+        def heads_of(layer: int) -> ShardRange:
+            return shard.delta_value_heads if layer in recurrent else shard.heads
+
         owners = {entry.sequence: entry.tapper for entry in step.tapped}
         tapped = [
-            replace(entry, tapper=_HeadTapper(entry.tapper, owners.get(entry.sequence), group, shard.heads))
+            replace(entry, tapper=_HeadTapper(entry.tapper, owners.get(entry.sequence), group, heads_of))
             for entry in plan.patterns
         ]
-        return cls(**vars(replace(step, tapped=tapped)), group=group, shard=shard, plan=plan, whole=step)
+        fields = vars(replace(step, tapped=tapped))
+        return cls(**fields, group=group, shard=shard, recurrent=recurrent, plan=plan, whole=step)
 
     def project_out(self, projection: Projection, site: str, x: Tensor) -> Tensor:
-        x = self._gather(site, x) if projection.reads_whole else x
+        x = self._gather(_SHARDED[site], x) if projection.reads_whole else x
         return self.group.sum(super().project_out(projection, site, x))
 
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
         if (site, layer) not in self.plan.watched:
             return x
-        whole = self.whole.tap(site, layer, self._gather(site, x) if site in _SHARDED else x)
+        axis = (_SHARDED_IN_DELTA_NETS if layer in self.recurrent else _SHARDED).get(site)
+        whole = self.whole.tap(site, layer, self._gather(axis, x) if axis else x)
         if (site, layer) not in self.plan.edited:
             return x
         whole = self.group.broadcast(whole.clone(memory_format=torch.contiguous_format))
-        return whole[:, self._range(site).held].contiguous() if site in _SHARDED else whole
+        return whole[:, getattr(self.shard, axis).held].contiguous() if axis else whole
 
-    def _range(self, site: str) -> ShardRange:
-        return getattr(self.shard, _SHARDED[site])
-
-    def _gather(self, site: str, x: Tensor) -> Tensor:
-        return self.group.gather(
-            x, self._range(site), _SHARDED[site] != "kv_heads" or self.shard.first_with_kv
-        )
+    def _gather(self, axis: str, x: Tensor) -> Tensor:
+        return self.group.gather(x, getattr(self.shard, axis), axis != "kv_heads" or self.shard.first_with_kv)
 
 
 class _HeadTapper(Tapper):
     """Knocks out this rank's heads, and hands all ranks' attention rows to the request's own tapper."""
 
-    def __init__(self, copies: Tapper, owner: Tapper | None, group: Group, heads: ShardRange) -> None:
-        local = [_for_heads(tap, heads) for tap in copies.taps]
-        super().__init__(tap for tap in local if tap is not None)
-        self._owner, self._group, self._heads = owner, group, heads
-        self._originals = dict(zip(local, _pattern_taps(owner))) if owner else {}
+    def __init__(
+        self, copies: Tapper, owner: Tapper | None, group: Group, heads_of: Callable[[int], ShardRange]
+    ) -> None:
+        super().__init__(copies.taps)
+        self.traces = (owner or copies).traces
+        self._owner, self._group, self._heads_of = owner, group, heads_of
+        self._originals = dict(zip(copies.taps, _pattern_taps(owner))) if owner else {}
+
+    def knockouts(self, layer: int) -> list[Knockout]:
+        local = (_for_heads(tap, self._heads_of(layer)) for tap in super().knockouts(layer))
+        return [tap for tap in local if tap is not None]
 
     def wanted_rows(
         self, site: str, layer: int, indices: np.ndarray, at_once: int, media: int = 0
     ) -> Iterator[tuple[Capture, np.ndarray]]:
         # Ranks with unequal shares of the heads must still take the same rows at a time.
-        at_once = rows_at_once(self._heads.total, int(indices[-1]) + 1)
+        at_once = rows_at_once(self._heads_of(layer).total, int(indices[-1]) + 1)
         return super().wanted_rows(site, layer, indices, at_once, media)
 
     def record(self, capture: Capture, layer: int, values: Tensor, indices: np.ndarray) -> None:
-        whole = self._group.gather(values, self._heads)
+        whole = self._group.gather(values, self._heads_of(layer))
         if self._owner is not None and isinstance(original := self._originals[capture], Capture):
             self._owner.record(original, layer, whole, indices)
 
@@ -121,9 +141,9 @@ def _plain(tap: Tap) -> Tap:
     return Capture(site=tap.site, layers=tap.layers, tokens=tap.tokens)
 
 
-def _for_heads(tap: Tap, heads: ShardRange) -> Tap | None:
+def _for_heads(tap: Knockout, heads: ShardRange) -> Knockout | None:
     """The tap with its heads counted from this rank's first, or None if it names none of them."""
-    if not isinstance(tap, Knockout) or tap.heads is None:
+    if tap.heads is None:
         return tap
     own = tuple(head - heads.start for head in tap.heads if heads.start <= head < heads.stop)
     return replace(tap, heads=own) if own else None

@@ -8,8 +8,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 from workbench.engine.scheduling.blocks import BlockPool
 from workbench.engine.scheduling.sequence import Sequence
+from workbench.engine.scheduling.states import StatePool
 
 S = TypeVar("S", bound=Sequence)
+# The next turn of a chat drops the last few tokens of a prompt, which open the answer's reasoning.
+_PROMPT_TAIL = 8
 
 
 class Chunk(NamedTuple, Generic[S]):
@@ -27,9 +30,17 @@ class Scheduler(Generic[S]):
     """
 
     def __init__(
-        self, pool: BlockPool, page_size: int, max_seqs: int, max_tokens: int, caching: bool
+        self,
+        pool: BlockPool,
+        page_size: int,
+        max_seqs: int,
+        max_tokens: int,
+        caching: bool,
+        states: StatePool | None = None,
     ) -> None:
+        """`states` is for a model with recurrent layers."""
         self.pool = pool
+        self.states = states
         self.page_size = page_size
         self.max_seqs = max_seqs
         self.max_tokens = max_tokens
@@ -59,6 +70,8 @@ class Scheduler(Generic[S]):
         """
         if self._isolating:
             self._isolate_next_suspect()
+        if self.states is not None:
+            self.states.begin_step()
         chunks: list[Chunk[S]] = []
         budget, preemptions = self.max_tokens, self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
@@ -81,6 +94,8 @@ class Scheduler(Generic[S]):
         while self.running:
             self._requeue_newest()
         self.pool, self._isolating = pool, True
+        if self.states is not None:
+            self.states.clear()
         for sequence in suspects:
             sequence.suspect = True
             if len(suspects) > 1:
@@ -122,6 +137,10 @@ class Scheduler(Generic[S]):
         # The last token is always computed, for its logits.
         usable = min(sequence.skippable, len(sequence) - 1) // self.page_size if self.caching else 0
         cached = self.pool.find(sequence.page_hash(page, self.page_size) for page in range(usable))
+        shared = len(cached)
+        if self.states is not None:
+            while cached and sequence.page_hash(len(cached) - 1, self.page_size) not in self.states:
+                cached.pop()
         pages = self.pool.acquire(cached, -(-len(sequence) // self.page_size) - len(cached))
         if pages is None:
             return False
@@ -130,13 +149,27 @@ class Scheduler(Generic[S]):
         if sequence.num_cached is None:
             sequence.num_cached = sequence.num_computed
         sequence.slot = heapq.heappop(self._free_slots) if self._free_slots else len(self.running)
+        if self.states is not None:
+            self._give_state(sequence, self.states, len(cached), shared)
         self.running.append(self.waiting.popleft())
         return True
+
+    def _give_state(self, sequence: S, states: StatePool, cached: int, shared: int) -> None:
+        """It resumes after `cached` pages, and has `shared` pages in common with an earlier sequence.
+
+        Snapshots go where prompts part: after a picture, near the end, and where this one has just parted.
+        """
+        sequence.state_row = states.acquire()
+        sequence.resumed_from = states.use(sequence.page_hash(cached - 1, self.page_size)) if cached else None
+        ends = [span.stop for span in sequence.request.prompt.spans] + [sequence.prompt_length - _PROMPT_TAIL]
+        sequence.snapshot_pages = {shared, *(end // self.page_size for end in ends)}
 
     def _advance(self, sequence: S, stop: int, admitted: bool) -> Chunk[S]:
         start, sequence.num_computed = sequence.num_computed, stop
         if self.caching and stop // self.page_size > sequence.num_published:
             self._publish(sequence, stop)
+        if self.caching and self.states is not None:
+            self._take_snapshots(sequence, self.states, start, stop)
         return Chunk(sequence, start, stop, admitted)
 
     def _publish(self, sequence: S, stop: int) -> None:
@@ -148,6 +181,15 @@ class Scheduler(Generic[S]):
             self.pool.publish(sequence.pages[page], sequence.page_hash(page, self.page_size))
         sequence.num_published = full
 
+    def _take_snapshots(self, sequence: S, states: StatePool, start: int, stop: int) -> None:
+        """As with pages, later sequences of this same step can resume from them already."""
+        sequence.snapshots = {}
+        for pages in sorted(sequence.snapshot_pages):
+            if start < (end := pages * self.page_size) <= min(stop, sequence.shareable):
+                row = states.add(sequence.page_hash(pages - 1, self.page_size))
+                if row is not None:
+                    sequence.snapshots[end] = row
+
     def _requeue_newest(self) -> S:
         sequence = self.running.pop()
         self._release(sequence)
@@ -157,5 +199,7 @@ class Scheduler(Generic[S]):
     def _release(self, sequence: S) -> None:
         if sequence.slot >= 0:
             heapq.heappush(self._free_slots, sequence.slot)
+            if self.states is not None:
+                self.states.release(sequence.state_row)
         self.pool.release(sequence.pages)
         sequence.pages, sequence.num_computed, sequence.slot = [], 0, -1

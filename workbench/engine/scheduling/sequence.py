@@ -3,7 +3,7 @@
 import hashlib
 import sys
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from workbench.engine.request import Request
 from workbench.taps import Capture, Tap
@@ -14,7 +14,7 @@ class Sequence:
     a negative number that gives its row among the ids that the last step sampled.
     """
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, recurrent_layers: Collection[int] = ()) -> None:
         self.request = request
         self.token_ids = [*request.prompt.token_ids, *request.forced][: request.read_until]
         self.prompt_length = len(request.prompt)
@@ -30,11 +30,22 @@ class Sequence:
         self.batch_limit = sys.maxsize  # the most sequences in a step with it
         self._hashes: list[bytes] = []
 
+        # In a model with recurrent layers, these hold while it runs. Rows are those of the `StatePool`.
+        self.state_row = -1
+        self.resumed_from: int | None = None  # the row of the snapshot that it was admitted with
+        self.snapshot_pages: set[int] = set()  # after how many pages a snapshot would be of use
+        self.snapshots: dict[int, int] = {}  # that its latest chunk takes: rows, by the number of tokens read
+
         # From an edit on, pages belong to this request alone, so no edit can leak through the cache.
         self.shareable = self._first_token(tap for tap in request.taps if not isinstance(tap, Capture))
         # Tokens that are tapped or that predict a scored token have to be computed.
         scored = sys.maxsize if request.score_from is None else request.score_from - 1
         self.skippable = min(self._first_token(request.taps), scored)
+        # A recurrent state holds no keys, so a tap on its rows has to watch every token up to its last.
+        patterns = (t for t in request.taps if t.site == "pattern" and any(map(t.covers, recurrent_layers)))
+        self.watched_until = max((tap.end for tap in patterns), default=0)
+        if self.watched_until:
+            self.skippable = 0
 
     def __len__(self) -> int:
         return len(self.token_ids)

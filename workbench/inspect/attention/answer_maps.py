@@ -12,7 +12,7 @@ from workbench.inspect.attention import combine as maps
 from workbench.inspect.attention.rows import generic_row
 from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.selection import Selection, select, select_media
-from workbench.inspect.sites import check_fits
+from workbench.inspect.sites import check_fits, stack_layers
 from workbench.prompt import View
 from workbench.runtime.run import Run
 from workbench.taps import Capture
@@ -23,7 +23,7 @@ class AnswerMaps:
     """A grid is [rows, cols], or [time steps, rows, cols], over the visual's `extent`."""
 
     tokens: list[int]  # ascending indices into the answer
-    heads: Tensor  # float32 [tokens, layers, heads, *grid]: raw attention
+    heads: Tensor  # float32 [tokens, layers, heads, *grid]: raw attention, or a delta net's magnitudes
     contrast: Tensor  # [tokens, *grid]: the default method, over this picture alone
     image_share: Tensor  # [tokens, layers, heads]: the attention that went to this picture
 
@@ -37,7 +37,7 @@ def answer_maps(
     """
     spec, span = run.runtime.family.spec, run.prompt.spans[select_media(run.prompt, media)]
     chosen = sorted(set(select("tokens", tokens, len(run.answer_ids))))
-    cell_bytes = 4 * len(chosen) * spec.layers * spec.heads
+    cell_bytes = 4 * len(chosen) * spec.layers * spec.most_heads
     carried, views = token_map(run.runtime, span.visual), span.visual.views
     if carried is None:
         views = _coarsened(views, max_bytes // cell_bytes)
@@ -52,7 +52,7 @@ def answer_maps(
     capture = Capture(site="pattern", tokens=queries, bins=bins)
     [replayed] = run.runtime.engine.run([run.replay([capture], read_until=int(queries[-1]) + 1)])
     by_layer = replayed.recordings[capture].values
-    asked = torch.stack([by_layer.pop(layer) for layer in range(spec.layers)], 1)
+    asked = stack_layers([by_layer.pop(layer) for layer in range(spec.layers)], 1)
     generic = torch.zeros(asked.shape[1:])
     for sums, row in zip(generic, generic_row(run)):
         sums.index_add_(-1, torch.from_numpy(merged), row[:, span.indices])

@@ -16,7 +16,7 @@ from workbench.errors import InputError
 from workbench.grounding import iou
 from workbench.grounding.regions import XYXY, bounds
 from workbench.inspect.attention import combine as maps
-from workbench.inspect.attention.rows import mean_row
+from workbench.inspect.attention.rows import as_shares, mean_row
 from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.selector import select_in_text
 from workbench.runtime.answer import TokenOffsets
@@ -86,7 +86,7 @@ def calibrate_heads(
     picks the part of the answer as `attention` does. `settings` are those of `ask`.
     """
     spec = runtime.family.spec
-    top = check_int("top", top, 1, spec.layers * spec.heads)
+    top = check_int("top", top, 1, spec.layers * spec.most_heads)
     holdout = check_number("holdout", holdout, 0, 1, above=True)
     if isinstance(examples, str | Mapping) or not isinstance(examples, Iterable):
         raise InputError(
@@ -155,5 +155,5 @@ def _head_grids(run: Run, token: Any, number: int) -> np.ndarray:
     except InputError as error:
         raise InputError(f"Example {number}: {error}") from error
     [span] = run.prompt.spans
-    row = mean_row(run, [len(run.prompt) - 1 + index for index in tokens]).numpy()
+    row = as_shares(run, mean_row(run, [len(run.prompt) - 1 + index for index in tokens])).numpy()
     return to_grid(span.visual, row[..., span.indices], token_map(run.runtime, span.visual))

@@ -15,10 +15,12 @@ from workbench.grounding import Box, Point
 from workbench.inspect.attention import combine as maps
 from workbench.inspect.attention.calibration import DEFAULT_TOP, calibration_of
 from workbench.inspect.attention.picture_map import PictureMap
-from workbench.inspect.attention.rows import generic_row, mean_row
+from workbench.inspect.attention.rows import as_shares, generic_row, mean_row
 from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.selection import Selection, select
 from workbench.inspect.selector import TextTokens, select_in_text
+from workbench.inspect.sites import heads_by_layer, row_shape
+from workbench.layers.state import recurrent_layers
 from workbench.runtime.answer import TokenOffsets, regions_of
 from workbench.runtime.run import Run
 
@@ -47,7 +49,9 @@ def attention(
     check_names("attention method", [method], maps.METHODS)
     check_names("value of `of`:", [of], ("answer", "prompt"))
     spec, spans = run.runtime.family.spec, run.prompt.spans
-    chosen = select("layers", layers, spec.layers), select("heads", heads, spec.heads)
+    chosen_layers = select("layers", layers, spec.layers)
+    most_heads, _ = row_shape(run.runtime.family, "pattern", 0, chosen_layers)
+    chosen = chosen_layers, select("heads", heads, most_heads)
     text, tokens = _find(run, which, of)
     queries = tokens if of == "prompt" else [len(run.prompt) - 1 + token for token in tokens]
     explains = tokens if of == "answer" else range(len(run.answer_ids))
@@ -57,14 +61,17 @@ def attention(
     if not spans:
         return Attention(text, weights, [], 0.0, method, [], run, (), explains, f"{title}: no picture")
 
+    row = as_shares(run, row)
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
     generic = cache(partial(generic_row, run))
     suspects = _possible_sinks(run, row)
     sinks = sorted(suspects and suspects & _possible_sinks(run, generic()))
-    share = float(maps.mean(_on_pictures(run, row, chosen)).sum())
+    share = float(_mean(run, row, chosen).sum())
     grids, how = _make_grids(run, row, generic, chosen, method)
     notes = [f"{share:.0%} on pictures", how]
+    if recurrent_layers(layer.state for layer in run.runtime.family.layer_outlines()) & set(chosen_layers):
+        notes.append("delta nets count by the size of their signed weights")
     if sinks:
         notes.append(f"{len(sinks)} sink{'s' * (len(sinks) > 1)} crossed")
     if token_map(run.runtime, spans[0].visual) is not None:
@@ -104,20 +111,27 @@ def _on_pictures(run: Run, row: Tensor, chosen: LayersAndHeads) -> Iterator[Tens
     return (row[layer][chosen[1]].index_select(1, keys) for layer in chosen[0])
 
 
+def _mean(run: Run, row: Tensor, chosen: LayersAndHeads) -> Tensor:
+    """[picture tokens]: over the chosen heads that each layer has, and not the zeros that pad it."""
+    own = heads_by_layer(run.runtime.family, *chosen)
+    kept = (layer for layer in chosen[0] if layer in own)
+    return maps.mean(one for layer in kept for one in _on_pictures(run, row, ([layer], own[layer])))
+
+
 def _make_grids(
     run: Run, row: Tensor, generic: Callable[[], Tensor], chosen: LayersAndHeads, method: str
 ) -> tuple[list[Tensor], str]:
     """Each picture's map, and how it was made."""
     asked = _on_pictures(run, row, chosen)
     if method == "raw":
-        return _to_grids(run, maps.mean(asked)), "raw mean"
+        return _to_grids(run, _mean(run, row, chosen)), "raw mean"
     calibration = calibration_of(run.runtime)
     if method == "heads" and calibration is not None:
         scores, count, source = calibration.shares[_index_of(chosen)], len(calibration.heads), "calibrated"
     else:
         usual = _on_pictures(run, generic(), chosen)
         if method == "relative":
-            pairs = zip(_to_grids(run, maps.mean(asked)), _to_grids(run, maps.mean(usual)))
+            pairs = zip(*(_to_grids(run, _mean(run, one, chosen)) for one in (row, generic())))
             ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
             return ratios, "relative to a generic prompt"
         values, scores = maps.contrast(asked, usual)

@@ -9,12 +9,18 @@ from torch import Tensor
 
 from workbench.engine.request import Request
 from workbench.inspect.sites import check_fits
+from workbench.layers.tapping import magnitudes
 from workbench.models.template import Part, Turn
 from workbench.params import SamplingParams
 from workbench.runtime.run import Run
 from workbench.taps import Capture
 
 GENERIC_PROMPT = "Describe the image."
+
+
+def as_shares(run: Run, row: Tensor) -> Tensor:
+    """A row as maps read it. A delta net's weights are signed and of any size, so their magnitudes count."""
+    return magnitudes(row) if run.runtime.family.spec.delta else row
 
 
 def mean_row(run: Run, queries: Sequence[int]) -> Tensor:
@@ -25,7 +31,7 @@ def mean_row(run: Run, queries: Sequence[int]) -> Tensor:
 
 
 def generic_row(run: Run) -> Tensor:
-    """[layers, heads, keys]: the row that would start the answer to GENERIC_PROMPT, with no edits.
+    """[layers, heads, keys]: `as_shares` of the row that starts an unedited answer to GENERIC_PROMPT.
 
     The prompt is kept up to the end of its last picture, so that the prefix cache supplies the pictures.
     """
@@ -47,13 +53,17 @@ def generic_row(run: Run) -> Tensor:
     row, capture = _mean_capture(run, [kept + len(question) - 1])
     request = Request(pictures, SamplingParams(), max_tokens=0, taps=(capture,), forced=question)
     run.runtime.engine.run([request])
-    return row
+    return as_shares(run, row)
 
 
 def _mean_capture(run: Run, queries: Sequence[int]) -> tuple[Tensor, Capture]:
     """A row, and the capture that fills it. In one block it is never copied, and leaves the heap whole."""
     spec, keys = run.runtime.family.spec, max(queries) + 1
     # A map holds two rows: its own and the generic prompt's.
-    check_fits("The attention map", 2 * 4 * spec.layers * spec.heads * keys, "lower max_pixels or nframes")
-    row = torch.zeros(spec.layers, spec.heads, keys, dtype=torch.float32)
+    per_key = 2 * 4 * spec.layers * spec.most_heads
+    if delta := spec.delta:  # its layers keep each token's key and gates while the row is made
+        kept = delta.key_heads * delta.key_dim + 2 * delta.value_heads
+        per_key += spec.layers * kept * run.runtime.precision.compute.itemsize
+    check_fits("The attention map", per_key * keys, "lower max_pixels or nframes")
+    row = torch.zeros(spec.layers, spec.most_heads, keys, dtype=torch.float32)
     return row, Capture(site="pattern", tokens=np.array(queries), pool="mean", into=row)

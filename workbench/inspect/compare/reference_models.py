@@ -162,6 +162,7 @@ ADAPTERS: dict[str, Adapter] = {
     "qwen2_vl": QwenAdapter(video_since="5.27"),
     "qwen2_5_vl": QwenAdapter(windowed=True, video_since="5.27"),
     "qwen3_vl": QwenAdapter(),
+    "qwen3_5": QwenAdapter(),
     "idefics3": Idefics3Adapter(),
 }
 

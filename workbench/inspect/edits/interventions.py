@@ -2,7 +2,7 @@
 
 import inspect
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -17,9 +17,9 @@ from workbench.grounding import Box
 from workbench.inspect.edits.pixels import Fill, read_fill
 from workbench.inspect.edits.targets import EditTarget, Where
 from workbench.inspect.layout import Layout, token_map
-from workbench.inspect.selection import Selection, is_several, layer_or_layers, select, select_media, snapshot
+from workbench.inspect.selection import Selection, is_several, layer_or_layers, select_media, snapshot
 from workbench.inspect.selector import TokenContext, Tokens
-from workbench.inspect.sites import in_tower, layers_at, row_shape
+from workbench.inspect.sites import corner, heads_by_layer, in_tower, layers_at, row_shape
 from workbench.inspect.tensors.activations import read
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
@@ -97,15 +97,11 @@ def knockout(
     layers, heads = snapshot(layers), snapshot(heads)
 
     def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
-        spec, keys, rows = context.family.spec, target.rows(context), readers.rows(context)
+        keys, rows = target.rows(context), readers.rows(context)
         if not len(rows := rows[rows > keys.min()]):
             raise InputError(f"queries={queries!r} come before what is hidden, so they never see it.")
-        yield Knockout(
-            layers=frozenset(select("layers", layers, spec.layers)),
-            heads=tuple(select("heads", heads, spec.heads)),
-            tokens=rows,
-            keys=np.unique(keys),
-        )
+        for own, alike in _alike(heads_by_layer(context.family, layers, heads)).items():
+            yield Knockout(layers=frozenset(alike), heads=own, tokens=rows, keys=np.unique(keys))
 
     return Intervention(_call("knockout", layers=layers, heads=heads, queries=queries), target, taps)
 
@@ -133,12 +129,12 @@ def ablate(
 
     def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
         for layer, head in groups:
-            index = torch.tensor(select("heads", head, context.family.spec.heads))
+            for own, alike in _alike(heads_by_layer(context.family, layer, head)).items():
 
-            def zero(x: Tensor, *_: Any, index: Tensor = index) -> Tensor:
-                return x.index_fill(1, index.to(x.device), 0)
+                def zero(x: Tensor, *_: Any, own: tuple[int, ...] = own) -> Tensor:
+                    return x.index_fill(1, torch.tensor(own, device=x.device), 0)
 
-            yield _edit("head_out", layer, target, context, zero)
+                yield _edit("head_out", alike, target, context, zero)
 
     return Intervention(
         _call("ablate", heads=chosen, layers=layers), EditTarget.read(where, tokens, of, media, frames), taps
@@ -190,7 +186,7 @@ def patch(
         values = dict(zip(layers, read(source, site, layers, theirs[order], target.media)))
 
         def swap(x: Tensor, at: int, indices: np.ndarray) -> Tensor:
-            return values[at][torch.from_numpy(np.searchsorted(patched, indices))]
+            return values[at][torch.from_numpy(np.searchsorted(patched, indices)), *corner(x.shape[1:])]
 
         yield _edit(site, layer, EditTarget(indices=patched.tolist(), media=target.media), context, swap)
 
@@ -220,13 +216,15 @@ def steer(
         raise InputError("The vector holds NaN or infinity: give finite numbers.")
 
     def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
-        shape = row_shape(context.family, site, 0)
+        shape = row_shape(context.family, site, 0, layers_at(context.family, site, layer))
         if step.shape not in (shape, (1, *shape)):
             raise InputError(
                 f"The vector is {list(step.shape)}, but a token at {site!r} is {list(shape)}: "
                 "take one token's row, or the mean over tokens."
             )
-        yield _edit(site, layer, target, context, lambda x, *_: x + step.to(x.device))
+        yield _edit(
+            site, layer, target, context, lambda x, *_: x + step[..., *corner(x.shape[1:])].to(x.device)
+        )
 
     # The checksum lets a diff tell two vectors of one length apart.
     name = f"<vector {zlib.crc32(direction.numpy().tobytes()):08x} of length {float(direction.norm()):.3g}>"
@@ -291,6 +289,14 @@ def _edit(
         media=select_media(context.prompt, target.media) if in_tower(site) else 0,
         function=function,
     )
+
+
+def _alike(heads: Mapping[int, list[int]]) -> dict[tuple[int, ...], list[int]]:
+    """The layers that have each choice of heads."""
+    layers: dict[tuple[int, ...], list[int]] = {}
+    for layer, own in heads.items():
+        layers.setdefault(tuple(own), []).append(layer)
+    return layers
 
 
 def _context(runtime: Runtime, prompt: Prompt, answer_ids: Sequence[int]) -> TokenContext:

@@ -12,7 +12,7 @@ from workbench.errors import InputError
 from workbench.inspect.layout import token_map, token_order
 from workbench.inspect.selection import Selection, is_several, plain, select_media
 from workbench.inspect.selector import TokenContext, Tokens, TokenSelector
-from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
+from workbench.inspect.sites import check_fits, corner, in_tower, layers_at, row_shape, rows_in_tower
 from workbench.prompt import Visual
 from workbench.runtime.run import Run
 from workbench.taps import LAYERLESS_SITES, SITES, Capture
@@ -60,7 +60,7 @@ def read(run: Run, site: str, layers: Sequence[int], rows: np.ndarray, media: in
         keys, until = rows_in_tower(family, site, span.visual), span.start + 1
     else:
         keys, until = len(run.prompt) + len(run.answer_ids), int(rows.max()) + 1
-    shape = (len(layers), len(rows), *row_shape(family, site, keys))
+    shape = (len(layers), len(rows), *row_shape(family, site, keys, layers))
     check_fits(f"{site!r} as {list(shape)}", 4 * math.prod(shape), "choose fewer layers or tokens")
     capture = Capture(site=site, layers=frozenset(layers), tokens=np.unique(rows), media=media)
     [replayed] = run.runtime.engine.run([run.replay([capture], read_until=until)])
@@ -70,7 +70,7 @@ def read(run: Run, site: str, layers: Sequence[int], rows: np.ndarray, media: in
     for layer in set(layers):
         values = recording.values.pop(layer)
         for position in np.flatnonzero(np.array(layers) == layer):
-            whole[position, ..., : values.shape[-1]] = values[order]
+            whole[position, :, *corner(values.shape[1:])] = values[order]
     return whole
 
 

@@ -30,7 +30,7 @@ from workbench.inspect.selection import (
     snapshot,
 )
 from workbench.inspect.selector import TokenContext, Tokens, TokenSelector
-from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower
+from workbench.inspect.sites import check_fits, in_tower, layers_at, row_shape, rows_in_tower, stack_layers
 from workbench.models.family import Family
 from workbench.prompt import Prompt
 from workbench.runtime.query import Query
@@ -209,7 +209,13 @@ def capture_nbytes(run: Run, tap: CaptureTap) -> int:
         answer = min(answer, max(params.min_tokens, _USUAL_ANSWER))
     keys = _keys(run, tap, answer)
     rows = 1 if tap.pool else len(tap.rows_among(np.arange(keys)))
-    return 4 * params.n * len(tap.order) * rows * math.prod(row_shape(run.runtime.family, tap.site, keys))
+    return (
+        4
+        * params.n
+        * len(tap.order)
+        * rows
+        * math.prod(row_shape(run.runtime.family, tap.site, keys, tap.order))
+    )
 
 
 def capture_tensors(run: Run, taps: Sequence[CaptureTap]) -> dict[str, Tensor]:
@@ -233,8 +239,8 @@ def _recorded(run: Run, sample: int, tap: CaptureTap) -> Tensor:
     """[layers, ...], after any selecting and pooling that had to wait for the answer."""
     recording, spec = run.completions[sample].recordings[tap], tap.deferred
     if spec is None:
-        return torch.stack([recording.values[layer] for layer in tap.order])
+        return stack_layers([recording.values[layer] for layer in tap.order])
     rows = np.unique(spec.selector.rows(TokenContext.after(run, sample, finished=False), tap.site))
     kept = torch.from_numpy(np.searchsorted(recording.tokens, rows))
-    values = torch.stack([recording.values[layer][kept] for layer in tap.order])
+    values = stack_layers([recording.values[layer][kept] for layer in tap.order])
     return values if spec.pool is None else values.mean(1) if spec.pool == "mean" else values.amax(1)

@@ -109,9 +109,16 @@ def build_model(
 def load_ops(model: Model, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
     """The kernels, checked at the head counts that this rank will give them."""
     heads, kv_heads = model.shard.heads.size, model.shard.kv_heads.size
+    extra = {name for module in model.modules() for name in getattr(module, "extra_ops", ())}
     try:
         return select_ops(
-            device, dtype, kernels, heads=heads, kv_heads=kv_heads, head_dim=model.spec.head_dim
+            device,
+            dtype,
+            kernels,
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=model.spec.head_dim,
+            extra_ops=extra,
         )
     except ValueError as error:
         raise InputError(str(error)) from error

@@ -57,12 +57,12 @@ class Qwen2VL(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         checkpoint.check_image_steps(Resampling.BICUBIC.value)
-        spec = DecoderSpec.from_config(checkpoint.text_config, qkv_bias=True)
+        spec = self.read_spec()
         sections = spec.rope.sections or self.default_sections
-        if len(sections) != 3 or sum(sections) != spec.head_dim // 2:
+        if len(sections) != 3 or sum(sections) != spec.rotary_dim // 2:
             raise InputError(
-                f"mrope_section is {list(sections)}, but a head has {spec.head_dim // 2} rotary frequencies: "
-                "give three counts with that sum in config.json."
+                f"mrope_section is {list(sections)}, but a head has {spec.rotary_dim // 2} rotary "
+                "frequencies: give three counts with that sum in config.json."
             )
         self.spec = replace(spec, rope=replace(spec.rope, sections=sections))
         self.vision = vision = {**self.vision_defaults, **checkpoint.config["vision_config"]}
@@ -82,6 +82,9 @@ class Qwen2VL(Family):
             std=tuple(checkpoint.image_config["image_std"]),
         )
         self.budget = read_budget(checkpoint.image_config, self.tower_spec.patch * self.tower_spec.merge)
+
+    def read_spec(self) -> DecoderSpec:
+        return DecoderSpec.from_config(self.checkpoint.text_config, qkv_bias=True)
 
     def tower_widths(self) -> tuple[int, int]:
         """Of a block and of its MLP. In this generation, `hidden_size` is the output's."""

@@ -148,7 +148,6 @@ ENGINE: Table = {
     **_refused("skip_tokenizer_init", "send prompt_token_ids, with detokenize=False", False),
     **_refused("chat_template chat_template_config", "save it in the model's folder, as chat_template.jinja"),
     **_refused("hf_overrides hf_config_path rope_scaling rope_theta", "edit config.json in a copy", {}),
-    **_refused("model_impl", "models run on this engine, and verify() compares with transformers", "auto"),
     **_refused("load_format config_format", "the format is read from the checkpoint", "auto", "safetensors"),
     **_refused("download_dir cache_dir", "set the environment variable HF_HUB_CACHE"),
     **_refused("hf_token token", "set the environment variable HF_TOKEN", True),

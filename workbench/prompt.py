@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Kind = Literal["image", "video"]
 Rect = tuple[float, float, float, float]  # x1, y1, x2, y2 in pixels of the upright original
+# Ascending runs of tokens, as (start, stop), within which a token also sees the later ones.
+Stretches = tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,15 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
+class Cells:
+    """Where a picture's tokens lie, token by token. Rectangles are xyxy in pixels of the original."""
+
+    boxes: np.ndarray  # [tokens, 4]; NaN for a token that stands for no pixels, such as the end of a row
+    order: np.ndarray | None  # int64 [rows, cols]: the finest tokens. None if the tokens form no known grid.
+    tiles: np.ndarray  # [tiles, 4]: what each entry of the visual's `pixels` shows
+
+
+@dataclass(frozen=True, eq=False)
 class Visual:
     """One picture or video, resized and ready for the vision tower."""
 
@@ -48,10 +59,15 @@ class Visual:
     picture: Image | Callable[[], Image] | None = field(default=None, repr=False)
     timestamps: tuple[float, ...] | None = None  # seconds, one per frame of `pixels`
     fps: float | None = None
+    # Where these are given, the tokens lie as they say, and the one view is only the grid of its maps.
+    cells: Cells | None = field(default=None, repr=False)
+    inputs: Mapping[str, Any] | None = field(default=None, repr=False)  # the rest of a processor's output
     digest: bytes = field(init=False, repr=False)  # of everything that the encoder and positions depend on
 
     def __post_init__(self) -> None:
         sha = hashlib.sha256(repr((self.kind, self.pixels.shape, self.fps, self.timestamps)).encode())
+        if self.inputs is not None:  # which follow from these two
+            sha.update(repr((self.source_size, self.settings.get("do_image_splitting"))).encode())
         sha.update(np.ascontiguousarray(self.pixels).data)
         object.__setattr__(self, "digest", sha.digest())
 
@@ -73,7 +89,7 @@ class Visual:
 
     @property
     def num_tokens(self) -> int:
-        return sum(view.num_tokens for view in self.views)
+        return len(self.cells.boxes) if self.cells else sum(view.num_tokens for view in self.views)
 
     @property
     def tiling(self) -> tuple[int, int]:
@@ -118,9 +134,14 @@ class Prompt:
     next_position: int  # of the first answer token
     spans: tuple[Span, ...] = ()
     ntk_level: int = 0  # see RopeSpec.ntk_level
+    stretches: Stretches = ()  # each is computed in one step
 
     def __len__(self) -> int:
         return len(self.token_ids)
+
+    def stretch_across(self, cut: int) -> tuple[int, int]:
+        """The stretch that a cut before this token would split, or else (cut, cut)."""
+        return next(((start, stop) for start, stop in self.stretches if start < cut < stop), (cut, cut))
 
     def positions_of(self, start: int, stop: int) -> np.ndarray:
         """The [3, stop - start] positions of those tokens, which may reach into the answer."""

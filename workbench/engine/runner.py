@@ -123,7 +123,10 @@ class Runner:
             for row, chunk in enumerate(chunks)
             if (tapper := chunk.sequence.tapper) is not None
         ]
-        return self._run_layers(embeddings, self._step(tokens, batch, rounds, deepstack, tapped), inputs)
+        step = self._step(tokens, batch, rounds, deepstack, tapped)
+        if any(stretches := [chunk.sequence.request.prompt.stretches for chunk in chunks]):
+            step = replace(step, stretches=stretches)
+        return self._run_layers(embeddings, step, inputs)
 
     def choose(self, hidden: Tensor, jobs: Sequence[Job]) -> Tensor:
         """Sample from one row per job. The result, still on the device, is the step's only host read."""

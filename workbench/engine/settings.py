@@ -80,6 +80,11 @@ class EngineConfig:
     kernels: str = setting(
         "auto", choice("auto", "reference", "triton", what="kernel set"), "auto, reference or triton"
     )
+    model_impl: str = setting(
+        "auto",
+        choice("auto", "native", "transformers"),
+        "native (our own code), transformers (its class in our engine), or auto",
+    )
     trust_remote_code: bool = setting(
         False, Kind(bool), "accepted as in vLLM; no model here needs remote code, and none is run"
     )

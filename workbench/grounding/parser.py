@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from workbench.grounding.json_syntax import read_json
 from workbench.grounding.lists import read_lists
+from workbench.grounding.locations import read_locations
 from workbench.grounding.placement import Found, place
 from workbench.grounding.reasoning import final_part
 from workbench.grounding.regions import XY, Box, Point
@@ -23,6 +24,7 @@ class Coordinates:
 
     steps: int | None = 1000  # along each axis; None if they are pixels of the picture as the model saw it
     y_first: bool = False  # for numbers that are not named x and y
+    location_tokens: bool = False  # whether it writes them as <loc0123>
 
     def scale(self, extent: XY, seen: tuple[int, int]) -> XY:
         """Source pixels per unit. `extent` is the size, in source pixels, of what was resized to `seen`."""
@@ -35,7 +37,13 @@ class Reading(NamedTuple):
 
 
 def parse_regions(
-    answer: str, scale: XY | None, size: tuple[int, int], *, y_first: bool = False, start: str = ""
+    answer: str,
+    scale: XY | None,
+    size: tuple[int, int],
+    *,
+    y_first: bool = False,
+    location_tokens: bool = False,
+    start: str = "",
 ) -> Reading:
     """The boxes and points of an answer's final part, in order. No text makes it raise.
 
@@ -49,7 +57,7 @@ def parse_regions(
         warning = "The answer ends before </think>, so its coordinates do not count: raise max_tokens."
         return Reading([], warning if drafted else None)
 
-    found, shift = _read(text), len(answer) - len(text)
+    found, shift = _read(text, location_tokens), len(answer) - len(text)
     unread = find_unread(text, [region.span for region in found])
     if scale is None:
         if not (unread := text[slice(*found[0].span)] if found else unread):
@@ -65,9 +73,10 @@ def parse_regions(
     return Reading(regions, unread and _warning(unread, remedy))
 
 
-def _read(text: str) -> list[Found]:
+def _read(text: str, location_tokens: bool = False) -> list[Found]:
     taken, kept = bytearray(len(text)), []
-    found: Iterable[Found] = (region for read in _READERS for region in read(text))
+    readers = (read_locations, *_READERS) if location_tokens else _READERS
+    found: Iterable[Found] = (region for read in readers for region in read(text))
     for region in found:
         start, stop = region.span
         if taken.find(1, start, stop) < 0:

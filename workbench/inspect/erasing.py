@@ -25,10 +25,16 @@ def _erase(visual: Visual, mask: np.ndarray) -> np.ndarray:
     colour = np.median(pixels[:, ::4, ::4].reshape(-1, 3), axis=0)
     (_, height, width, _), (across, down) = pixels.shape, visual.extent
     for index, frame in enumerate(pixels):
-        x1, y1, x2, y2 = visual.views[index if visual.kind == "image" else 0].rect
+        if visual.cells is not None:
+            x1, y1, x2, y2 = visual.cells.tiles[index]
+        else:
+            x1, y1, x2, y2 = visual.views[index if visual.kind == "image" else 0].rect
         rows = (y1 + (np.arange(height) + 0.5) / height * (y2 - y1)) / down * steps.shape[1]
         cols = (x1 + (np.arange(width) + 0.5) / width * (x2 - x1)) / across * steps.shape[2]
-        frame[steps[index * len(steps) // len(pixels)][np.ix_(rows.astype(int), cols.astype(int))]] = colour
+        # A border of false cells stands for any padding round the picture.
+        chosen = np.pad(steps[index * len(steps) // len(pixels)], 1)
+        lines = (np.clip(at + 1, 0, count - 1).astype(int) for at, count in zip((rows, cols), chosen.shape))
+        frame[chosen[np.ix_(*lines)]] = colour
     return pixels
 
 

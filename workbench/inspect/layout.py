@@ -56,7 +56,11 @@ class Layout:
     def box(self, token: int) -> XYXY:
         """A picture token's cell, in pixels of the original. It passes the edge if the picture was padded."""
         media, row = self._find(token)
-        x1, y1, x2, y2 = self._cells(self._prompt.spans[media].visual)[0][row].tolist()
+        x1, y1, x2, y2 = cell = self._cells(self._prompt.spans[media].visual)[0][row].tolist()
+        if np.isnan(cell).any():
+            raise InputError(
+                f"Token {token} ends a row of the picture's tokens, so it has no box: take another."
+            )
         return x1, y1, x2, y2
 
     def locate(self, token: int) -> tuple[int, int]:
@@ -76,7 +80,7 @@ class Layout:
                 media,
                 span.visual.kind,
                 "{}x{}".format(*span.visual.source_size),
-                "x".join(map(str, span.visual.grid_shape)),
+                "x".join(map(str, span.visual.grid_shape)) if has_grid(span.visual) else "none",
                 f"{span.start} to {span.stop - 1}",
             ]
             for media, span in enumerate(self._prompt.spans)
@@ -94,6 +98,9 @@ class Layout:
 
     def _cells(self, visual: Visual) -> tuple[np.ndarray, np.ndarray]:
         """Each token's xyxy, [tokens, 4], and time step."""
+        if visual.cells is not None:
+            check_grid(visual)
+            return visual.cells.boxes, np.zeros(visual.num_tokens, int)
         if (maps := self._token_map(visual)) is not None:
             peaks = maps.reshape(len(maps), -1).argmax(1)
             return cell_boxes(maps.shape[1:], (0, 0, *visual.extent))[peaks], np.zeros(len(maps), int)
@@ -134,13 +141,52 @@ def overlapping(cells: np.ndarray, box: Box | Sequence[float]) -> np.ndarray:
     return ((cells[:, :2] <= high) & (low < cells[:, 2:])).all(1)
 
 
+def has_grid(visual: Visual) -> bool:
+    return visual.cells is None or visual.cells.order is not None
+
+
+def check_grid(visual: Visual) -> None:
+    if not has_grid(visual):
+        raise InputError(
+            "This model has no known token grid for this picture, so its tokens cannot be placed on pixels: "
+            "choose tokens by index or as 'picture', and read attention with activations('pattern')."
+        )
+
+
 def token_order(visual: Visual) -> np.ndarray:
-    """Of `visual.grid_shape`: which of the visual's tokens lies in each cell. An overview has no place."""
+    """The visual's tokens as a grid. An overview has no place."""
+    check_grid(visual)
+    if visual.cells is not None and visual.cells.order is not None:
+        return visual.cells.order
     view, (down, across) = visual.views[0], visual.tiling
     order = np.arange(down * across * view.num_tokens).reshape(
         view.frames, down, across, view.rows, view.cols
     )
     return order.swapaxes(2, 3).reshape(visual.grid_shape)
+
+
+def tokens_shown(visual: Visual) -> np.ndarray:
+    """Of `visual.grid_shape`: the token at each cell's centre, or -1 where the picture was cropped away."""
+    order = token_order(visual)
+    if visual.cells is None:
+        return order
+    down, across = (
+        _shares(visual, visual.cells.boxes[order[:, 0]])[0],
+        _shares(visual, visual.cells.boxes[order[0]])[1],
+    )
+    seen = np.outer(down.sum(0) > 0.49, across.sum(0) > 0.49)
+    return np.where(seen, order[np.ix_(down.argmax(0), across.argmax(0))], -1)
+
+
+def _shares(visual: Visual, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """[boxes, rows] and [boxes, cols]: how much of each box's height and width lies in each grid line."""
+
+    def along(axis: int, count: int) -> np.ndarray:
+        edges = np.linspace(0, visual.source_size[axis], count + 1)
+        low, high = boxes[:, axis, None], boxes[:, axis + 2, None]
+        return np.nan_to_num(np.diff(np.clip(edges, low, high)) / (high - low)).astype(np.float32)
+
+    return along(1, visual.grid_shape[0]), along(0, visual.grid_shape[1])
 
 
 def to_grid(visual: Visual, values: np.ndarray, maps: np.ndarray | None = None) -> np.ndarray:
@@ -151,6 +197,11 @@ def to_grid(visual: Visual, values: np.ndarray, maps: np.ndarray | None = None) 
     """
     if maps is not None:
         return np.tensordot(values, maps, 1)
+    if visual.cells is not None:  # each token is spread over the cells that it overlaps
+        check_grid(visual)
+        down_shares, across_shares = _shares(visual, visual.cells.boxes)
+        grids = [(down_shares.T * row) @ across_shares for row in values.reshape(-1, values.shape[-1])]
+        return np.reshape(grids, (*values.shape[:-1], *visual.grid_shape))
     grid = values[..., token_order(visual)]
     *tiles, overview = visual.views
     if tiles:

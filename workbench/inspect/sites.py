@@ -16,7 +16,17 @@ from workbench.taps import LAYERLESS_SITES, SITES
 _SHARE = 0.45
 
 
+def check_site(family: Family, site: str) -> None:
+    offered = {"embed", "logits", *family.tower_sites}.union(
+        *(layer.sites for layer in family.layer_outlines())
+    )
+    if site not in offered:
+        names = ", ".join(name for name in SITES if name in offered)
+        raise InputError(f"{family.title} has no site {site!r} here. Its sites are {names}.")
+
+
 def layers_at(family: Family, site: str, chosen: Selection) -> list[int]:
+    check_site(family, site)
     if site in LAYERLESS_SITES:
         if plain(chosen) not in (None, 0):
             raise InputError(f"{site!r} occurs once, so it has no layer {chosen!r}: leave the layer out.")

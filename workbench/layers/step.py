@@ -10,6 +10,7 @@ from workbench.layers.linear import Projection
 from workbench.layers.recurrence import Round
 from workbench.layers.rotary import Angles
 from workbench.layers.tapping import Tapper
+from workbench.prompt import Stretches
 from workbench_kernels import Ops, PagedBatch
 
 
@@ -34,6 +35,7 @@ class Step:
     deepstack: Tensor | None = None
     tapped: Sequence[Tapped] = ()
     rounds: Sequence[Round] = ()  # if the model has recurrent layers
+    stretches: Sequence[Stretches] = ()  # by sequence, or empty if none has any
 
     def project_out(self, projection: Projection, site: str, x: Tensor) -> Tensor:
         """From the heads or neurons at `site` back to [tokens, width]. Several ranks add up their shares."""

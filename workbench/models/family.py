@@ -24,7 +24,7 @@ from workbench.models.spec import DecoderSpec
 from workbench.models.template import Turn, encode_chat
 from workbench.models.tokenizer import Tokenizer
 from workbench.models.tower import TowerSpec, VisionTower
-from workbench.prompt import Kind, View, Visual
+from workbench.prompt import Kind, Span, Stretches, View, Visual
 
 _outline = lru_cache(DecoderLayer)
 
@@ -38,6 +38,7 @@ class Expansion:
     positions: np.ndarray | None = None  # int64 [3, tokens], counted from 0; None runs on like text
     # Text that comes first. It is tokenized with the text before the placeholder, since the two can merge.
     lead: str = ""
+    trail: str = ""  # the same for text that comes last
     # Where ids come expanded already, the features' slots may hold any tokens.
     any_filler: bool = False
 
@@ -65,6 +66,8 @@ class Family(ABC):
     coordinates: ClassVar[Coordinates | None] = None
     # The media settings that have an effect, for each kind.
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]]
+    # The tap sites of its vision tower.
+    tower_sites: ClassVar[frozenset[str]] = frozenset({"vision.block", "vision.pattern", "vision.out"})
     # Regex substitutions, applied in order, that turn a stored tensor's name into its name in our model.
     tensor_renames: ClassVar[Mapping[str, str]]
 
@@ -74,6 +77,15 @@ class Family(ABC):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint
+
+    @property
+    def title(self) -> str:
+        """What messages call it."""
+        return type(self).__name__
+
+    def notes(self) -> list[str]:
+        """Lines for `explain()`."""
+        return []
 
     @property
     def layer_kinds(self) -> Sequence[LayerKind]:
@@ -117,6 +129,22 @@ class Family(ABC):
             turns, self.checkpoint.chat_template, self.tokenizer, self.answer_markup, **variables
         )
 
+    def encode_raw(self, markup: str) -> list[int]:
+        """A prompt that is given as text."""
+        return self.tokenizer.encode(markup)
+
+    def is_expanded(self, token_ids: Sequence[int]) -> bool:
+        """True if these ids hold expanded pictures, in which a placeholder may still stand."""
+        return False
+
+    def prepare_media(self, kinds: Sequence[Kind]) -> MediaOptions:
+        """Refuse a prompt with these items, or return the default settings that they call for."""
+        return MediaOptions()
+
+    def two_way_stretches(self, spans: Sequence[Span], length: int) -> Stretches:
+        """Of a prompt with these pictures and this many tokens."""
+        return ()
+
     def template_reads(self, variable: str) -> bool:
         return variable in re.findall(r"\w+", self.checkpoint.chat_template)
 
@@ -152,7 +180,14 @@ class Family(ABC):
             return parse_regions(answer, None, visual.source_size, start=start)
         _, height, width, _ = visual.pixels.shape
         scale = units.scale(visual.extent, (width, height))
-        return parse_regions(answer, scale, visual.source_size, y_first=units.y_first, start=start)
+        return parse_regions(
+            answer,
+            scale,
+            visual.source_size,
+            y_first=units.y_first,
+            location_tokens=units.location_tokens,
+            start=start,
+        )
 
     @abstractmethod
     def build_tower(self) -> VisionTower:

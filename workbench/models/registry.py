@@ -9,6 +9,7 @@ from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.qwen3_5.family import Qwen35
 from workbench.models.qwen3_vl.family import Qwen3VL
 from workbench.models.qwen_vl.family import QwenVL
+from workbench.models.transformers.family import TransformersFamily, has_class
 
 FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
@@ -20,15 +21,25 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def family_of(checkpoint: Checkpoint) -> Family:
+def family_of(checkpoint: Checkpoint, model_impl: str = "auto") -> Family:
     model_type = checkpoint.config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
+    is_ours = isinstance(model_type, str) and model_type in FAMILIES
+    if model_impl == "transformers" or not is_ours:
+        is_theirs = isinstance(model_type, str) and has_class(model_type)
+        if is_theirs and model_impl != "native":
+            return TransformersFamily(checkpoint)
+        if is_ours or is_theirs:
+            raise InputError(
+                f"model_impl={model_impl!r} has no code for {checkpoint.name!r} (model_type {model_type!r}): "
+                "leave model_impl out."
+            )
         architecture = ", ".join(checkpoint.config.get("architectures") or ["unnamed"])
         raise InputError(
             f"{checkpoint.name!r} has model_type {model_type!r} ({architecture}), which is not supported. "
-            f"Supported: {', '.join(FAMILIES)}."
+            f"Supported: {', '.join(FAMILIES)}, and the image-text classes of transformers. No code from "
+            "a checkpoint is run, so look for a release in transformers' own format, often named '-hf'."
         )
     try:
-        return FAMILIES[model_type](checkpoint)
+        return FAMILIES[str(model_type)](checkpoint)
     except KeyError as error:
         raise InputError(f"The config files of {checkpoint.name!r} lack the key {error}: add it.") from error

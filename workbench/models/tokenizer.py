@@ -1,4 +1,4 @@
-"""Text to token ids and back, for byte-level vocabularies."""
+"""Text to token ids and back, for byte-level and SentencePiece vocabularies."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(256 + rank): byte for rank, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
 }
 _CHAR_OF = {byte: char for char, byte in _BYTE_OF.items()}
+_SPACE = "▁"  # as SentencePiece spells it
+_BYTE_PIECE = regex.compile(r"<0x([0-9A-F]{2})>")
 _PIECE_CHARACTERS = 1 << 15
 _TOKENS_PER_CUT = 32  # what a cut through a word or a special token may add
 
@@ -35,6 +37,11 @@ class Tokenizer:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
+        self._byte_level = "ByteLevel" in _steps(backend.decoder)
+        # SentencePiece may put a space before the whole text, or before each run between special tokens.
+        self._spaced, self._spaces_every_run = self._backend, False
+        if not self._byte_level:
+            self._take_off_leading_space()
         added = backend.get_added_tokens_decoder()
         self._added = {index: token.content for index, token in added.items()}
         self.special_ids = {token.content: index for index, token in added.items() if token.special}
@@ -57,28 +64,45 @@ class Tokenizer:
             raise InputError(
                 f"A tokenizer file of {checkpoint.name!r} is not valid JSON ({error}): download it again."
             ) from error
-        decoder = type(loaded.backend_tokenizer.decoder).__name__
-        if decoder != "ByteLevel":
+        return cls.of(loaded, checkpoint.name)
+
+    @classmethod
+    def of(cls, loaded: Any, name: str) -> Tokenizer:
+        """From one of transformers' tokenizers."""
+        backend = getattr(loaded, "backend_tokenizer", None)
+        steps = _steps(backend and backend.decoder)
+        if not steps.keys() & {"ByteLevel", "ByteFallback", "Metaspace"}:
             raise InputError(
-                f"{checkpoint.name!r} has a {decoder} tokenizer; only byte-level BPE is supported."
+                f"{name!r} has a {next(iter(steps), type(loaded).__name__)} tokenizer; only byte-level BPE "
+                "and SentencePiece in a tokenizer.json are supported."
             )
-        return cls(loaded.backend_tokenizer, loaded.special_tokens_map)
+        return cls(backend, loaded.special_tokens_map)
+
+    def _take_off_leading_space(self) -> None:
+        """Leave `_backend` without it, for text that continues other text."""
+        scheme = _steps(self._backend.pre_tokenizer).get("Metaspace", {}).get("prepend_scheme", "never")
+        prepends = "Prepend" in _steps(self._backend.normalizer)
+        if scheme == "never" and not prepends:
+            return
+        self._spaces_every_run = prepends or scheme == "always"
+        layout = json.loads(self._backend.to_str())
+        for step in (*_listed(layout["normalizer"]), *_listed(layout["pre_tokenizer"])):
+            step.update(
+                {"Prepend": {"prepend": ""}, "Metaspace": {"prepend_scheme": "never"}}.get(step["type"], {})
+            )
+        self._backend = type(self._backend).from_str(json.dumps(layout))
+        self._backend.encode_special_tokens = True
 
     def encode_text(self, text: str) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InputError(
-                f"The text has half a surrogate pair at character {error.start}: remove it."
-            ) from None
-        # Only the batch calls release the GIL, without which a long text stops every other thread.
-        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        """Text that follows other text, so no space is put before it."""
+        return _encode(self._backend, text)
 
     def encode(self, markup: str, erase: str = "") -> list[int]:
         """`erase` is dropped from the text between special tokens, once those have been found."""
         ids: list[int] = []
         for index, piece in enumerate(self.special_pattern.split(markup)):
-            ids += [self.special_ids[piece]] if index % 2 else self.encode_text(piece.replace(erase, ""))
+            backend = self._spaced if self._spaces_every_run or not index else self._backend
+            ids += [self.special_ids[piece]] if index % 2 else _encode(backend, piece.replace(erase, ""))
         return ids
 
     def count_at_least(self, markup: str, enough: int) -> int:
@@ -90,22 +114,53 @@ class Tokenizer:
                 break
         return count
 
-    def extend(self, token_ids: list[int], text: str) -> list[int]:
-        """`token_ids` and then `text`, as if they had been tokenized together."""
-        start = len(token_ids)
-        while text and start and token_ids[start - 1] not in self._added:
-            start -= 1
-        return token_ids[:start] + self.encode_text(self.decode(token_ids[start:]) + text)
+    def join(self, before: str, token_ids: list[int], after: str) -> list[int]:
+        """Text, tokens and text, as if they had been tokenized together."""
+        if not (before or after):
+            return token_ids
+        special = [index for index, token in enumerate(token_ids) if token in self._special]
+        if not special:
+            return self.encode_text(before + self.decode(token_ids) + after)
+        first, last = special[0], special[-1] + 1
+        head, tail = self.join(before, token_ids[:first], ""), self.join("", token_ids[last:], after)
+        return head + token_ids[first:last] + tail
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 
     def token_bytes(self, token_id: int) -> bytes:
         """Possibly part of a character. Ids that only pad the embedding table have none."""
-        if token_id in self._added:
+        if token_id in (self._added if self._byte_level else self._special):
             return self._added[token_id].encode()
-        return bytes(_BYTE_OF[char] for char in self._backend.id_to_token(token_id) or "")
+        piece = self._backend.id_to_token(token_id) or ""
+        if self._byte_level:
+            return bytes(_BYTE_OF[char] for char in piece)
+        byte = _BYTE_PIECE.fullmatch(piece)
+        return bytes.fromhex(byte[1]) if byte else piece.replace(_SPACE, " ").encode()
 
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         kept = (token for token in token_ids if not (skip_special_tokens and token in self._special))
         return b"".join(map(self.token_bytes, kept)).decode(errors="replace")
+
+
+def _encode(backend: Any, text: str) -> list[int]:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(
+            f"The text has half a surrogate pair at character {error.start}: remove it."
+        ) from None
+    # Only the batch calls release the GIL, without which a long text stops every other thread.
+    return backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+
+
+def _steps(part: Any) -> dict[str, dict[str, Any]]:
+    """The steps of a normalizer, a pre-tokenizer or a decoder, by type."""
+    return {step["type"]: step for step in _listed(None if part is None else json.loads(part.__getstate__()))}
+
+
+def _listed(part: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if part is None or part["type"] != "Sequence":
+        return [part] if part else []
+    steps = next(value for value in part.values() if isinstance(value, list))
+    return [inner for step in steps for inner in _listed(step)]

@@ -27,12 +27,16 @@ from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
 from workbench.models.loading.assembly import open_checkpoint
-from workbench.models.loading.loader import load_model, load_ops, parse_dtype, settle_dtype
+from workbench.models.loading.loader import load_class, load_model, load_ops, parse_dtype, settle_dtype
 from workbench.models.loading.quantization import read_scheme
+from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
+from workbench.models.transformers.family import TransformersFamily
+from workbench.models.transformers.model import ClassModel
 from workbench.params import SamplingParams
 from workbench.processor_kwargs import from_media_io_kwargs
+from workbench.runtime.class_check import check_class
 from workbench.runtime.prompting import PromptBuilder
 
 _LOADED: weakref.WeakSet[Runtime] = weakref.WeakSet()
@@ -49,18 +53,21 @@ class Runtime:
         self.seeds = random.Random(config.seed)  # for requests that bring none
 
         self.family = family = family_of(
-            open_checkpoint(model, config.revision, config.adapter, config.tokenizer)
+            open_checkpoint(model, config.revision, config.adapter, config.tokenizer), config.model_impl
         )
         self.tokenizer = family.tokenizer
         spec = family.spec
         config.context(spec)
         self.scheme = read_scheme(family.checkpoint, config.quantization)
         for name in defaults.given().keys() - set().union(*family.media_settings.values()):
-            raise InputError(
-                f"{name} has no effect in {type(family).__name__}: remove it from mm_processor_kwargs."
-            )
+            raise InputError(f"{name} has no effect in {family.title}: remove it from mm_processor_kwargs.")
         defaults = defaults.over(MediaOptions(**from_media_io_kwargs(config.media_io_kwargs)))
 
+        if config.tensor_parallel_size > 1 and isinstance(family, TransformersFamily):
+            raise InputError(
+                f"tensor_parallel_size={config.tensor_parallel_size}, but {family.title} runs on one device: "
+                "leave it at 1."
+            )
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
         wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
@@ -89,11 +96,21 @@ class Runtime:
             [WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
         )
 
+    def _load_model(self, dtype: torch.dtype | None) -> Model | ClassModel:
+        family, device, kernels = self.family, self.device, self.config.kernels
+        if not isinstance(family, TransformersFamily):
+            own, self.precision = load_model(family, dtype, device, self.shards[0])
+            self.ops = load_ops(own, self.precision.compute, device, kernels)
+            return own
+        model, self.precision = load_class(family, dtype, device)
+        self.ops = load_ops(model, self.precision.compute, device, kernels)
+        check_class(family, model, self.ops, self.precision.compute)
+        return model
+
     def _load(self, dtype: torch.dtype | None) -> Runner:
         config, device = self.config, self.device
-        model, self.precision = load_model(self.family, dtype, device, self.shards[0])
+        model = self._load_model(dtype)
         compute = self.precision.compute
-        self.ops = load_ops(model, compute, device, config.kernels)
         others = self.workers.connect(device) if self.workers else []
         self.weight_bytes = model.nbytes + sum(other.weight_bytes for other in others)
 
@@ -118,6 +135,9 @@ class Runtime:
             self.why_no_graphs = "tensor_parallel_size is above 1"
             return LeadRunner(*parts, self.workers)
         runner = Runner(*parts)
+        if isinstance(model, ClassModel):
+            self.why_no_graphs = "transformers' class runs Python between the kernels"
+            return runner
         if device.type == "cpu":
             self.why_no_graphs = why_no_replay(self.ops, config.enforce_eager)
             runner.graphs = None if self.why_no_graphs else DecodeReplay()

@@ -31,23 +31,28 @@ class PromptBuilder:
     def build(self, query: Query) -> Prompt:
         kinds = [item.source.kind for item in query.media]
         check_thinking(self.family, query.thinking)
+        defaults = self.defaults.over(self.family.prepare_media(kinds))
         self._check_counts(kinds)
         self._check_settings(query, kinds)
         ids = self._tokenize(query, kinds)
-        places = self._find_placeholders(ids, kinds)
+        expanded = not isinstance(query.body, Chat | str) and self.family.is_expanded(ids)
+        places = None if expanded else self._find_placeholders(ids, kinds)
         if places is None and isinstance(query.body, Chat | str):
             raise self._mismatch_error(ids, kinds, isinstance(query.body, Chat))
-        visuals, expansions = self._fit(query, 0 if places is None else len(ids))
+        visuals, expansions = self._fit(query, defaults, 0 if places is None else len(ids))
         if places is None:
             if (places := _find_expanded(ids, expansions)) is None:
                 raise self._mismatch_error(ids, kinds)
-            expansions = [replace(e, token_ids=ids[places[i]], lead="") for i, e in enumerate(expansions)]
+            expansions = [
+                replace(e, token_ids=ids[places[i]], lead="", trail="") for i, e in enumerate(expansions)
+            ]
         self._check_partial_placeholders(ids, places.values())
         prompt = _assemble(self.family.tokenizer, ids, places, visuals, expansions)
         if len(prompt) >= self.context:
             costs = [len(expansion.token_ids) for expansion in expansions]
             raise self._too_long(query, len(prompt) - sum(costs), kinds, costs)
-        return replace(prompt, ntk_level=self.family.spec.rope.ntk_level(len(prompt)))
+        stretches = self.family.two_way_stretches(prompt.spans, len(prompt))
+        return replace(prompt, ntk_level=self.family.spec.rope.ntk_level(len(prompt)), stretches=stretches)
 
     def _check_counts(self, kinds: Sequence[Kind]) -> None:
         for kind, count in Counter(kinds).items():
@@ -64,7 +69,7 @@ class PromptBuilder:
             unused |= item.options.given().keys() - effective[item.source.kind]
         if unused:
             what = " and ".join(sorted({f"{kind}s" for kind in kinds})) or "a prompt without media"
-            name = type(self.family).__name__
+            name = self.family.title
             caution(f"{', '.join(sorted(unused))}: no effect on {what} in {name}.")
 
     def _tokenize(self, query: Query, kinds: Sequence[Kind]) -> list[int]:
@@ -82,7 +87,7 @@ class PromptBuilder:
                 )
                 turn = Turn("user", (*map(Part, kinds), Part("text", body)))
                 return family.encode_chat([turn], add_generation_prompt=True)
-        ids = family.tokenizer.encode(body) if isinstance(body, str) else list(body)
+        ids = family.encode_raw(body) if isinstance(body, str) else list(body)
         if not ids:
             raise InputError("The prompt is empty: give some text.")
         if max(ids) >= family.spec.vocab_size:
@@ -169,9 +174,11 @@ class PromptBuilder:
                     "and pass each in multi_modal_data."
                 )
 
-    def _fit(self, query: Query, text_tokens: int) -> tuple[list[Visual], list[Expansion]]:
+    def _fit(
+        self, query: Query, defaults: MediaOptions, text_tokens: int
+    ) -> tuple[list[Visual], list[Expansion]]:
         """Pictures first, so that the videos can share what is left of the context."""
-        items, shared = query.media, query.options.over(self.defaults)
+        items, shared = query.media, query.options.over(defaults)
         visuals: dict[int, Visual] = {}
         expansions: dict[int, Expansion] = {}
         used = text_tokens - len(items)
@@ -257,7 +264,7 @@ def _assemble(
     expansions: Sequence[Expansion],
 ) -> Prompt:
     token_ids: list[int] = []
-    positions, spans, next_position, cursor = [], [], 0, 0
+    positions, spans, next_position, cursor, trail = [], [], 0, 0, ""
 
     def append(tokens: list[int], relative: np.ndarray | None = None) -> None:
         nonlocal next_position
@@ -268,11 +275,11 @@ def _assemble(
         next_position += int(relative.max(initial=-1)) + 1
 
     for item, place in places.items():
-        append(tokenizer.extend(ids[cursor : place.start], expansions[item].lead))
+        append(tokenizer.join(trail, ids[cursor : place.start], expansions[item].lead))
         spans.append(Span(visuals[item], expansions[item].feature_offsets + len(token_ids)))
         append(expansions[item].token_ids, expansions[item].positions)
-        cursor = place.stop
-    append(ids[cursor:])
+        cursor, trail = place.stop, expansions[item].trail
+    append(tokenizer.join(trail, ids[cursor:], ""))
     return Prompt(tuple(token_ids), np.concatenate(positions, axis=1), next_position, tuple(spans))
 
 

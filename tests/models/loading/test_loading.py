@@ -86,7 +86,7 @@ def test_a_truncated_shard_is_named(copy):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llava"}, r"'llava'.*Supported: qwen2_vl"),
+        ({"model_type": "moondream1"}, r"'moondream1'.*Supported: qwen2_vl"),
         ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),

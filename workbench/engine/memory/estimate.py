@@ -17,10 +17,11 @@ from workbench.errors import InputError
 from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.models.family import Family
-from workbench.models.loading.loader import DTYPES, expected_precision, lacks_bfloat16
+from workbench.models.loading.loader import DTYPES, Precision, expected_precision, lacks_bfloat16
 from workbench.models.loading.quantization import use_int4
 from workbench.models.model import Model
 from workbench.models.shards import Shard, plan_shards
+from workbench.models.transformers.family import TransformersFamily
 
 # Without max_model_len the context shrinks to the room that there is, but less than this is of no use.
 _LEAST_CONTEXT = 1024
@@ -75,6 +76,18 @@ class LoadPlan:
     def _need(self, shard: Shard) -> MemoryEstimate:
         spec, config = self.family.spec, self.config
         precision = expected_precision(self.family.checkpoint, self.dtype, self.device)
+        cache = self.context * self.family.kv_bytes_per_token(precision.compute, shard)
+        cache += (SPARE_ROWS + 1) * self.family.recurrent_bytes(precision.compute, shard)
+        tokens = min(config.max_num_batched_tokens, config.context(spec))
+        step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
+        # Unless it is given a size, the cache gets only its share of what the weights leave.
+        working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
+        return MemoryEstimate(self._weight_bytes(shard, precision), working)
+
+    def _weight_bytes(self, shard: Shard, precision: Precision) -> int:
+        if isinstance(self.family, TransformersFamily):  # which is built in the compute dtype
+            return self.family.outline.num_parameters() * precision.compute.itemsize
+        spec = self.family.spec
         kinds = Counter(self.family.layer_kinds)  # one layer stands for all of its kind
         model = Model(spec, self.family.build_tower(), list(kinds), shard)
         if self.scheme is not None:
@@ -83,14 +96,7 @@ class LoadPlan:
             allocate(module, torch.device("meta"), precision.weights, precision.compute)
         repeats = zip(model.model.layers, kinds.values())
         others = sum((count - 1) * own.nbytes for layer, count in repeats for own in layer.parameters())
-
-        cache = self.context * self.family.kv_bytes_per_token(precision.compute, shard)
-        cache += (SPARE_ROWS + 1) * self.family.recurrent_bytes(precision.compute, shard)
-        tokens = min(config.max_num_batched_tokens, config.context(spec))
-        step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
-        # Unless it is given a size, the cache gets only its share of what the weights leave.
-        working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
-        return MemoryEstimate(model.nbytes + others, working)
+        return model.nbytes + others
 
 
 def check_fit(load: LoadPlan, free: int, total: int) -> None:
@@ -126,6 +132,8 @@ def _remedies(load: LoadPlan, free: int, total: int) -> Iterator[str]:
         more = [
             n for n in _RANK_COUNTS if n > load.config.tensor_parallel_size and load.device.type == "cuda"
         ]
+        if isinstance(load.family, TransformersFamily):
+            continue
         if ranks := next((n for n in more if option.changed(tensor_parallel_size=n).fits(free, total)), None):
             each = _size(option.changed(tensor_parallel_size=ranks).need.total)
             yield f"{prefix}tensor_parallel_size={ranks}, at {each} on each card"

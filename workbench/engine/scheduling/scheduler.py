@@ -76,14 +76,14 @@ class Scheduler(Generic[S]):
         budget, preemptions = self.max_tokens, self.preemptions
         for sequence in self.running:  # preemption shortens the list from its end
             start, length = sequence.num_computed, len(sequence.token_ids)
-            if not budget or start == length:
+            if budget <= 0 or start == length:
                 continue
             if length > len(sequence.pages) * self.page_size and not self._add_page(sequence):
                 break
             stop = length if length == start + 1 else self._chunk_end(sequence, budget)
             chunks.append(self._advance(sequence, stop, False))
             budget -= stop - start
-        while budget and self.preemptions == preemptions and self._admit():
+        while budget > 0 and self.preemptions == preemptions and self._admit():
             sequence = self.running[-1]
             chunks.append(self._advance(sequence, self._chunk_end(sequence, budget), True))
             budget -= chunks[-1].stop - chunks[-1].start
@@ -116,7 +116,10 @@ class Scheduler(Generic[S]):
         """Pages that others may share are computed a step before any edited token, out of its reach."""
         start, shared = sequence.num_computed, sequence.shareable // self.page_size * self.page_size
         stop = min(len(sequence), start + budget)
-        return shared if self.caching and start < shared and sequence.shareable < stop else stop
+        stop = shared if self.caching and start < shared and sequence.shareable < stop else stop
+        # A stretch that sees both ways is never cut. If it comes first, it may pass the budget.
+        before, after = sequence.request.prompt.stretch_across(stop)
+        return before if before > start else after
 
     def _add_page(self, sequence: S) -> bool:
         """Preempt newer sequences until there is a page. False means that this one had to go as well."""
@@ -137,6 +140,8 @@ class Scheduler(Generic[S]):
         # The last token is always computed, for its logits.
         usable = min(sequence.skippable, len(sequence) - 1) // self.page_size if self.caching else 0
         cached = self.pool.find(sequence.page_hash(page, self.page_size) for page in range(usable))
+        while (end := len(cached) * self.page_size) > sequence.request.prompt.stretch_across(end)[0]:
+            cached.pop()  # the rest of that stretch could not be computed without its beginning
         shared = len(cached)
         if self.states is not None:
             while cached and sequence.page_hash(len(cached) - 1, self.page_size) not in self.states:

@@ -16,7 +16,8 @@ class Sequence:
 
     def __init__(self, request: Request, recurrent_layers: Collection[int] = ()) -> None:
         self.request = request
-        self.token_ids = [*request.prompt.token_ids, *request.forced][: request.read_until]
+        until = request.read_until and request.prompt.stretch_across(request.read_until)[1]
+        self.token_ids = [*request.prompt.token_ids, *request.forced][:until]
         self.prompt_length = len(request.prompt)
         self.num_given = len(self.token_ids)
         self.num_computed = 0  # tokens whose keys and values are in `pages`
@@ -58,8 +59,13 @@ class Sequence:
             stop = start + page_size
             sha = hashlib.sha256(self._hashes[-1] if self._hashes else b"%32d" % prompt.ntk_level)
             sha.update(array("q", self.token_ids[start:stop]))
+            # A token's keys also depend on the later tokens of its stretch.
+            if (reach := prompt.stretch_across(stop)[1]) > stop:
+                sha.update(array("q", self.token_ids[stop:reach]))
+            if prompt.stretches:
+                sha.update(repr([pair for pair in prompt.stretches if pair[0] < stop]).encode())
             for span in prompt.spans:
-                if span.start < stop and start < span.stop:
+                if span.start < reach and start < span.stop:
                     sha.update(span.visual.digest + b"%16d" % span.start)
             self._hashes.append(sha.digest())
         return self._hashes[page]
@@ -70,4 +76,4 @@ class Sequence:
                 return self.request.prompt.spans[tap.media].start
             return 0 if tap.tokens is None else int(tap.tokens.min(initial=sys.maxsize))
 
-        return min(map(first, taps), default=sys.maxsize)
+        return self.request.prompt.stretch_across(min(map(first, taps), default=sys.maxsize))[0]

@@ -39,13 +39,14 @@ def answer_maps(
     chosen = sorted(set(select("tokens", tokens, len(run.answer_ids))))
     cell_bytes = 4 * len(chosen) * spec.layers * spec.most_heads
     carried, views = token_map(run.runtime, span.visual), span.visual.views
-    if carried is None:
+    by_token = carried is not None or span.visual.cells is not None
+    if not by_token:
         views = _coarsened(views, max_bytes // cell_bytes)
     coarse = span.visual if views == span.visual.views else replace(span.visual, views=views)
     cells = coarse.num_tokens if carried is None else carried[0].size
     check_fits(f"Maps for {len(chosen)} tokens", cell_bytes * cells, "choose fewer tokens")
 
-    merged = _merging(span.visual.views, views)
+    merged = np.arange(span.visual.num_tokens) if by_token else _merging(span.visual.views, views)
     bins = np.full(span.stop, -1)
     bins[span.indices] = merged
     queries = np.array(chosen) + len(run.prompt) - 1

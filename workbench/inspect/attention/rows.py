@@ -25,7 +25,7 @@ def as_shares(run: Run, row: Tensor) -> Tensor:
 
 def mean_row(run: Run, queries: Sequence[int]) -> Tensor:
     """[layers, heads, keys]: the mean row of these tokens of prompt + answer, over the last one's keys."""
-    row, capture = _mean_capture(run, queries)
+    row, capture = _mean_capture(run, queries, run.prompt.stretch_across(max(queries) + 1)[1])
     run.runtime.engine.run([run.replay([capture], read_until=max(queries) + 1)])
     return row
 
@@ -43,22 +43,25 @@ def generic_row(run: Run) -> Tensor:
     placeholder = family.tokenizer.encode(family.placeholders[span.visual.kind])
     after = next(i for i in range(len(ids), 0, -1) if ids[:i][-len(placeholder) :] == placeholder)
     # A picture may leave too little of the context, and the question's end is what leads to an answer.
-    question = tuple(ids[after:][kept - run.runtime.capacity.context :])
+    question = tuple(
+        family.tokenizer.join(expansion.trail, ids[after:], "")[kept - run.runtime.capacity.context :]
+    )
     pictures = replace(
         prompt,
         token_ids=prompt.token_ids[:kept],
         positions=prompt.positions[:, :kept],
         next_position=int(prompt.positions_of(kept, kept + 1)[0, 0]),
+        stretches=family.two_way_stretches(prompt.spans, kept + len(question)),
     )
-    row, capture = _mean_capture(run, [kept + len(question) - 1])
+    row, capture = _mean_capture(run, [kept + len(question) - 1], kept + len(question))
     request = Request(pictures, SamplingParams(), max_tokens=0, taps=(capture,), forced=question)
     run.runtime.engine.run([request])
     return as_shares(run, row)
 
 
-def _mean_capture(run: Run, queries: Sequence[int]) -> tuple[Tensor, Capture]:
+def _mean_capture(run: Run, queries: Sequence[int], keys: int) -> tuple[Tensor, Capture]:
     """A row, and the capture that fills it. In one block it is never copied, and leaves the heap whole."""
-    spec, keys = run.runtime.family.spec, max(queries) + 1
+    spec = run.runtime.family.spec
     # A map holds two rows: its own and the generic prompt's.
     per_key = 2 * 4 * spec.layers * spec.most_heads
     if delta := spec.delta:  # its layers keep each token's key and gates while the row is made

@@ -12,7 +12,7 @@ from workbench.grounding import Box, Point
 from workbench.inspect.attention.decoder import Attention
 from workbench.inspect.layout import cell_boxes, overlapping
 from workbench.inspect.selection import Selection, plain, select, select_media
-from workbench.inspect.sites import check_fits, rows_in_tower
+from workbench.inspect.sites import check_fits, check_site, rows_in_tower
 from workbench.inspect.tensors.activations import patch_order, stitch
 from workbench.runtime.run import Run
 from workbench.taps import Capture
@@ -25,6 +25,7 @@ def patch_attention(
 ) -> Attention:
     """The mean row of the patches at a point or in a box. Its keys are the patches, in the tower's order."""
     family, media = run.runtime.family, select_media(run.prompt, media)
+    check_site(family, "vision.pattern")
     span, tower = run.prompt.spans[media], family.tower_spec
     blocks, chosen_heads = select("layers", layers, tower.depth), select("heads", heads, tower.heads)
     order = stitch(span.visual, patch_order(run, span.visual))

@@ -169,8 +169,9 @@ class Difference:
             return first, second
 
         for media, (one, other) in enumerate(zip(a.prompt.spans, b.prompt.spans)):
-            if one.visual.pixels.shape == other.visual.pixels.shape:
-                for site in "vision.block", "vision.out":
+            if len({(v.pixels.shape, v.num_tokens) for v in (one.visual, other.visual)}) == 1:
+                offered = a.runtime.family.tower_sites & b.runtime.family.tower_sites
+                for site in sorted(offered - {"vision.pattern"}):
                     yield pair(
                         site, [np.arange(rows_in_tower(a.runtime.family, site, one.visual))] * 2, media
                     )

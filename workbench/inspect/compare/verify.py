@@ -10,11 +10,13 @@ import torch
 
 from workbench.checks import check_int, check_names
 from workbench.errors import EngineError, InputError
+from workbench.inspect.compare import verify_class
 from workbench.inspect.compare.layer_reader import first_difference, memory_budget, rounding_unit
 from workbench.inspect.compare.reference import Inputs, Reference
 from workbench.inspect.compare.verify_answer import check_answer
 from workbench.inspect.compare.verify_layers import StageComparator, run_decoder
 from workbench.inspect.compare.verify_report import Stage, Verification
+from workbench.models.transformers.family import TransformersFamily
 from workbench.runtime.run import Run
 from workbench.taps import Capture
 
@@ -32,6 +34,8 @@ def verify(
         raise EngineError("This model has been closed: load it again.")
     if not run.answer_ids:
         raise InputError("The request was stopped before its first token, so there is no answer to verify.")
+    if isinstance(family := run.runtime.family, TransformersFamily):
+        return _verify_class(run, family, reference, budget)
     with torch.no_grad(), closing(Reference(run, reference)) as loaded:
         return _verify(run, loaded, budget)
 
@@ -50,7 +54,7 @@ def _verify(run: Run, reference: Reference, budget: int) -> Verification:
             unit += torch.finfo(reference.stored).eps  # dequantised weights were rounded to be stored
         comparator = StageComparator(unit)
         ours, theirs = run_decoder(run, reference, inputs, comparator, budget)
-        answer = check_answer(run, reference, ours, theirs, comparator, budget)
+        answer = check_answer(run, reference.decoder.norm, reference.head, ours, theirs, comparator, budget)
         stages += [_positions(run, reference.positions(inputs).numpy()), *comparator.stages.values(), *answer]
     return Verification(
         tuple(stages),
@@ -61,7 +65,28 @@ def _verify(run: Run, reference: Reference, budget: int) -> Verification:
     )
 
 
-def _token_ids(run: Run, inputs: Inputs) -> Stage:
+@torch.no_grad()
+def _verify_class(
+    run: Run, family: TransformersFamily, weights: str | os.PathLike[str] | None, budget: int
+) -> Verification:
+    import transformers
+
+    reading = verify_class.read(run, family)
+    stages, notes = [_token_ids(run, reading)], [*_notes(run), *reading.notes]
+    if len(reading.prompt_ids) != len(run.prompt):
+        notes.append("The inputs differ in size, so nothing after them can be compared.")
+    else:
+        stages += verify_class.compare(
+            run, family, reading, weights, StageComparator(rounding_unit(run)), budget
+        )
+    reference, dtype = (
+        f"transformers {transformers.__version__} (float32, CPU)",
+        run.runtime.describe()["dtype"],
+    )
+    return Verification(tuple(stages), reference, dtype, tuple(reading.shared), tuple(notes))
+
+
+def _token_ids(run: Run, inputs: Inputs | verify_class.ClassReading) -> Stage:
     ours, theirs = run.prompt.token_ids, inputs.prompt_ids
     if (index := first_difference(ours, theirs)) is None:
         return Stage("token ids", 0, 0)

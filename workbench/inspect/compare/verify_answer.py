@@ -8,18 +8,23 @@ from torch import Tensor, nn
 
 from workbench.engine.constraint import ConstraintState
 from workbench.inspect.compare.layer_reader import LayerReader, stage_name
-from workbench.inspect.compare.reference import Reference
 from workbench.inspect.compare.verify_layers import MARGIN, StageComparator
 from workbench.inspect.compare.verify_report import Stage
 from workbench.runtime.run import Run
 
 
 def check_answer(
-    run: Run, reference: Reference, ours: Tensor, theirs: Tensor, comparator: StageComparator, budget: int
+    run: Run,
+    norm: nn.Module,
+    project: nn.Module,
+    ours: Tensor,
+    theirs: Tensor,
+    comparator: StageComparator,
+    budget: int,
 ) -> list[Stage]:
-    """`ours` and `theirs` are what `run_decoder` returns."""
+    """`ours` and `theirs` are what `run_decoder` returns. `norm` and `project` end the reference."""
     tokens, tokenizer = run.completions[0].tokens, run.runtime.tokenizer
-    head = nn.Sequential(reference.decoder.norm, reference.head)
+    head = nn.Sequential(norm, project)
     # Judging holds about eight tensors of this size.
     at_once = max(1, budget // (8 * 4 * run.runtime.family.spec.vocab_size))
     constraint = ConstraintState(run.constraint) if run.constraint else None
@@ -28,7 +33,7 @@ def check_answer(
     for start in range(0, len(tokens), at_once):
         steps = np.arange(start, min(start + at_once, len(tokens)))
         replayed = LayerReader(run, "logits", steps + len(run.prompt) - 1, budget).read()
-        logits = reference.head(theirs[steps])
+        logits = project(theirs[steps])
         comparator.compare(stage_name("logits"), replayed, logits, head, head, ours[steps])
         # The answer came from decode steps, which round apart from the replay as it does from the reference.
         noise = torch.maximum((replayed - logits).abs().amax(-1), comparator.unit / 2 * logits.abs().amax(-1))

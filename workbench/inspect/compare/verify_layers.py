@@ -105,7 +105,7 @@ def _encode(
             kept[layer] = rows
         return rows[order]
 
-    with _comparing_blocks(reference.blocks, "vision.block", read, lambda layer, rows: rows, comparator):
+    with comparing_blocks(reference.blocks, "vision.block", read, lambda layer, rows: rows, comparator):
         theirs = adapter.encode(model, seen)
 
     def merge(*outputs: Tensor) -> Tensor:
@@ -143,7 +143,7 @@ def run_decoder(
 
     positions = reference.positions(inputs)
     extras = {"visual_pos_masks": visual[None], "deepstack_visual_embeds": list(their_levels[1:])}
-    with _comparing_blocks(decoder.layers, "resid_post", reader.read, carry, comparator, latest):
+    with comparing_blocks(decoder.layers, "resid_post", reader.read, carry, comparator, latest):
         output = decoder(
             inputs_embeds=embeddings[None],
             position_ids=positions[:, None] if reference.adapter.multi_axis else positions[:1],
@@ -155,7 +155,7 @@ def run_decoder(
 
 
 @contextmanager
-def _comparing_blocks(
+def comparing_blocks(
     blocks: Sequence[nn.Module] | nn.ModuleList,
     site: str,
     read: Callable[[int], Tensor],

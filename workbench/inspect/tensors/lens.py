@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.checks import check_int
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
-from workbench.inspect.layout import backdrops, to_grid, token_map, token_order
+from workbench.inspect.layout import backdrops, to_grid, token_map, tokens_shown
 from workbench.inspect.overlay import draw_maps, extent_on, shrunk, step_names
 from workbench.inspect.selection import Selection, is_several, select, select_media
 from workbench.inspect.selector import Tokens
@@ -55,7 +55,8 @@ class Lens:
         if (carried := token_map(self._run.runtime, visual)) is not None:
             cover = to_grid(visual, np.ones_like(values[0]), carried)
             return torch.from_numpy(to_grid(visual, values, carried) / np.maximum(cover, 1e-20))
-        return torch.from_numpy(values[:, token_order(visual)])
+        order = tokens_shown(visual)
+        return torch.from_numpy(values[:, order] * (order >= 0))
 
     def draw(self) -> Image.Image:
         """For each layer, a heat map of `word`, or else each cell's top word written on the picture."""
@@ -73,7 +74,9 @@ class Lens:
                 captions.append(f"layer {layer}, peak {grid[index].max():.2g}")
                 continue
             shape = (-1, *grid.shape[-2:])
-            words = np.array(self.words[index], object)[columns][token_order(visual)].reshape(shape)
+            words = np.append(np.array(self.words[index], object)[columns], "")[tokens_shown(visual)].reshape(
+                shape
+            )
             for picture, cells, sure in zip(backdrops(visual), words, grid[index].reshape(shape)):
                 sheet.append(draw_words(picture, cells, sure, extent_on(picture, visual)))
             captions += step_names(visual, f"layer {layer}")

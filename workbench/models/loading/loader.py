@@ -15,9 +15,12 @@ from workbench.models.family import Family
 from workbench.models.loading.adapting import attach_updates, take_apart
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.quantization import read_scheme, use_int4
-from workbench.models.loading.weights import Stored, check_weights, fill_weights
+from workbench.models.loading.weights import Stored, check_weights, fill_weights, list_weights
 from workbench.models.model import Model
 from workbench.models.shards import Shard
+from workbench.models.transformers.family import TransformersFamily, refusing
+from workbench.models.transformers.model import ClassModel
+from workbench.models.transformers.own_pass import load_whole
 from workbench_kernels import Ops, select_ops
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
@@ -95,6 +98,22 @@ def load_model(
     return model, precision
 
 
+def load_class(
+    family: TransformersFamily, dtype: torch.dtype | None, device: torch.device
+) -> tuple[ClassModel, Precision]:
+    """The class is built in the compute dtype, since it rounds some constants to the one it is given."""
+    checkpoint = family.checkpoint
+    checkpoint.fetch_weights()
+    precision = Precision(dtype, dtype) if dtype else _automatic_precision(list_weights(checkpoint), device)
+    precision = _for_adapter(checkpoint, precision)
+    with refusing(checkpoint.name, "loading its weights"):
+        whole = load_whole(checkpoint, family.lora, precision.compute)
+    model = ClassModel(family, whole.to(device))
+    if precision.weights != precision.compute:
+        model.narrow(precision.weights)
+    return model, precision
+
+
 def build_model(
     family: Family, stored: Collection[str], scheme: Scheme | None, shard: Shard | None = None
 ) -> Model:
@@ -106,7 +125,7 @@ def build_model(
     return model
 
 
-def load_ops(model: Model, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
+def load_ops(model: Model | ClassModel, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
     """The kernels, checked at the head counts that this rank will give them."""
     heads, kv_heads = model.shard.heads.size, model.shard.kv_heads.size
     extra = {name for module in model.modules() for name in getattr(module, "extra_ops", ())}

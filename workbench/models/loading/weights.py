@@ -17,6 +17,7 @@ from workbench.layers.weight_loading import WeightLoader
 from workbench.models.loading.checkpoint import Checkpoint
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
+_DTYPES["I64"] = torch.int64  # the position ids that older towers saved
 
 # Some releases of transformers applied the decoder's prefix again when they saved, and to the tower too.
 NESTED_NAMES = {

@@ -55,7 +55,7 @@ class Question:
         form = {name: value for name, value in settings.items() if name in ANSWER_NAMES}
         if constraint := from_question(None, text).with_settings(form).params.structured_outputs:
             sampling["structured_outputs"] = constraint
-        start = {name: form[name] for name in ("prefill", "thinking") if name in form}
+        start = {name: value for name, value in form.items() if name in ("prefill", "thinking")}
         used: set[str] = set()
 
         def user(words: str, attached: Sequence[Attachment]) -> Message:

@@ -282,3 +282,13 @@ def test_options_that_the_prompt_lays_out_or_that_have_positions():
 def test_a_fine_tuning_row(turns):
     [row] = read_dataset([{"image": "a.png", **turns}])
     assert (row.names, row.prompt, row.expected) == (("a.png",), "What?", "A cat")
+
+
+def test_the_magic_takes_the_reading_options():
+    from workbench.flags import given
+    from workbench.notebook.options import SWEEP, SWEEP_OPTIONS
+
+    args = SWEEP.read("--columns media=img,expected=label --box-format xywh --media-root .", {})
+    row = {"img": "a.png", "label": "cup", "bbox": [5, 5, 2, 3]}
+    [record] = planned([row], "a", **given(args, SWEEP_OPTIONS))
+    assert (record["expected"], record["expected_box"]) == ("cup", [5, 5, 7, 8])

@@ -48,5 +48,5 @@ $(BIN)/python:
 .venv-lowest/.installed: pyproject.toml .ci/lowest.py
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/constraints.txt
-	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest torchvision
+	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest torchvision qwen-vl-utils
 	touch $@

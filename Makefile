@@ -18,7 +18,7 @@ test: .venv/.installed-dev
 # A quick part of the suite that uses each dependency, at the lowest version that pyproject.toml allows.
 # Older torch resizes with other rounding, so the logprobs that were recorded for a release are left out.
 test-lowest: .venv-lowest/.installed
-	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q $(LOWEST_TESTS) -k 'not inspection and not only_what_it_lacks' $(ARGS)
+	OMP_NUM_THREADS=1 .venv-lowest/bin/pytest -q $(LOWEST_TESTS) -k 'not inspection and not only_what_it_lacks and not hugging_face' $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -48,5 +48,5 @@ $(BIN)/python:
 .venv-lowest/.installed: pyproject.toml .ci/lowest.py
 	$(PYTHON) -m venv --clear .venv-lowest
 	.venv-lowest/bin/python .ci/lowest.py > .venv-lowest/constraints.txt
-	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[decord,lab,server]' pytest torchvision qwen-vl-utils
+	.venv-lowest/bin/python -m pip install -q --no-compile -c .venv-lowest/constraints.txt -e '.[datasets,decord,lab,server]' pytest torchvision qwen-vl-utils
 	touch $@

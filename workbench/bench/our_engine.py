@@ -23,6 +23,7 @@ from workbench.bench.cases import (
 from workbench.bench.isolation import DoesNotFitError
 from workbench.engine.loop import Stats
 from workbench.engine.request import Completion, Request, Update
+from workbench.layers.state import recurrent_layers
 from workbench.llm import LLM
 from workbench.models.model import Model
 from workbench.runtime.parsing import from_question, from_raw
@@ -138,8 +139,12 @@ class OurEngine:
         patches = plan.tokens * tower.merge**2
         per_patch = tower.width * (4 * tower.width + 2 * tower.mlp_width + 2 * patches)
         attention = spec.head_dim * (2 * spec.width * (spec.heads + spec.kv_heads) + spec.heads * tokens)
-        per_token = attention + 3 * spec.width * spec.mlp_width
-        operations = 2 * (patches * tower.depth * per_patch + tokens * spec.layers * per_token)
+        per_token = spec.layers * (attention + 3 * spec.width * spec.mlp_width)
+        if delta := spec.delta:
+            keys, values = delta.key_heads * delta.key_dim, delta.value_heads * delta.value_dim
+            delta_net = spec.width * (2 * keys + 3 * values) + 3 * delta.key_dim * values
+            per_token += len(recurrent_layers(model.states)) * (delta_net - attention)
+        operations = 2 * (patches * tower.depth * per_patch + tokens * per_token)
         return step_bytes, self.runtime.family.kv_bytes_per_token(self.runtime.precision.compute), operations
 
     def _request(
@@ -156,6 +161,8 @@ class OurEngine:
     def _check_room(self, batch: int, length: int) -> None:
         if batch > (most := self.runtime.config.max_num_seqs):
             raise DoesNotFitError(f"max_num_seqs is {most}.")
+        if batch > (most := self.runtime.capacity.most_running):
+            raise DoesNotFitError(f"There is room for the recurrent states of only {most} sequences.")
         if length > (context := self.runtime.capacity.context):
             raise DoesNotFitError(f"A sequence has {length:,} tokens, but max_model_len is {context:,}.")
         if batch * -(-length // PAGE_SIZE) > (pages := self.runtime.engine.stats().pages_limit):

@@ -13,7 +13,32 @@ SHAPES = {
 }
 TOWER = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
 _TINY_TOWER = {"depth": 1, "embed_dim": 64, "mlp_ratio": 2, "num_heads": 2}
-PACKED = "-awq"  # after the name of a shape, gives its decoder 4-bit weights
+HYBRID = "qwen3.5-0.8b"
+_HYBRID_TEXT = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "vocab_size": 248320,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 262144,
+    "rms_norm_eps": 1e-6,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "mrope_section": [11, 11, 10]},
+}
+_HYBRID_TOWER = {
+    "depth": 12,
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_heads": 12,
+    "out_hidden_size": 1024,
+}
+PACKED = "-awq"  # after a name in SHAPES, gives its decoder 4-bit weights
 _SHARD_BYTES = 2**30
 
 
@@ -32,6 +57,9 @@ def write_metadata(name: str, folder: Path) -> None:
     toy = samples.shapes_model()
     for file in "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json":
         (folder / file).write_bytes((toy / file).read_bytes())
+    if name == HYBRID:
+        _write_hybrid_configs(toy, folder)
+        return
     width, mlp_width, layers, heads, kv_heads, vocabulary, tied = SHAPES[name.removesuffix(PACKED)]
     config: dict[str, Any] = json.loads((toy / "config.json").read_bytes())
     config |= {"dtype": "bfloat16", "tie_word_embeddings": tied}
@@ -54,6 +82,32 @@ def write_metadata(name: str, folder: Path) -> None:
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
 
 
+def _write_hybrid_configs(toy: Path, folder: Path) -> None:
+    config = json.loads((toy / "config.json").read_bytes()) | {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "dtype": "bfloat16",
+        "text_config": _HYBRID_TEXT,
+        "vision_config": _HYBRID_TOWER,
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    processor = json.loads((toy / "preprocessor_config.json").read_bytes())
+    processor |= {"processor_class": "Qwen3VLProcessor", "patch_size": 16}
+    processor |= {"min_pixels": 64 * 32 * 32, "max_pixels": 16384 * 32 * 32}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+
+
+def _shapes_in_transformers(folder: Path) -> dict[str, tuple[int, ...]]:
+    """For a family whose tensors we rename or split, so that both engines can load what is written."""
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(folder)
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    return {name: tuple(tensor.shape) for name, tensor in model.named_parameters()}
+
+
 def write_random_weights(folder: Path) -> None:
     """Shard by shard. The values repeat with a prime period, which is far quicker than drawing them all."""
     import torch
@@ -72,15 +126,17 @@ def write_random_weights(folder: Path) -> None:
     if scheme := read_scheme(family.checkpoint):
         use_int4(model, scheme, lambda stem: stem.startswith("model.layers."))
         noise = noise.half()  # as in the releases
-    loaders = weight_loaders_of(model)
+    shapes = {name: loader.shape for name, loader in weight_loaders_of(model).items()}
+    if family.spec.delta:
+        shapes = _shapes_in_transformers(folder)
     shard: dict[str, torch.Tensor] = {}
     files: dict[str, str] = {}
-    for index, (name, loader) in enumerate(loaders.items(), 1):
-        count = torch.Size(loader.shape).numel()
+    for index, (name, shape) in enumerate(shapes.items(), 1):
+        count = torch.Size(shape).numel()
         source = sources.get(name.rpartition(".")[2], noise)
-        values = source.roll(index * 1009).repeat(count // len(source) + 1)[:count].view(loader.shape)
-        shard[name] = values + 1 if len(loader.shape) == 1 and name.endswith("weight") else values
-        if index == len(loaders) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
+        values = source.roll(index * 1009).repeat(count // len(source) + 1)[:count].view(shape)
+        shard[name] = values + 1 if len(shape) == 1 and name.endswith("weight") else values
+        if index == len(shapes) or sum(tensor.nbytes for tensor in shard.values()) > _SHARD_BYTES:
             file = f"model-{index:05}.safetensors"
             save_file(shard, folder / file, {"format": "pt"})
             files |= dict.fromkeys(shard, file)

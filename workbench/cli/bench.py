@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     source.add_argument("--model", help="a hub name, a folder, or shapes")
     source.add_argument(
         "--shape",
-        choices=[name + suffix for name in shapes.SHAPES for suffix in ("", shapes.PACKED)],
+        choices=[*(name + end for name in shapes.SHAPES for end in ("", shapes.PACKED)), shapes.HYBRID],
         help="random weights of a real shape (default: qwen2-vl-2b)",
     )
     parser.add_argument(
@@ -102,6 +102,8 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
     if args.suite == "int4":
         if model:
             raise InputError("The int4 suite makes its two checkpoints itself: give --shape, not --model.")
+        if shape == shapes.HYBRID:
+            raise InputError(f"{shape} has no 4-bit form here: give the int4 suite another --shape.")
         plain = shape.removesuffix(shapes.PACKED)
         small, large = (str(shapes.write_checkpoint(n, scratch)) for n in (plain + shapes.PACKED, plain))
         return generation.compare_packed(small, large, settings, options)

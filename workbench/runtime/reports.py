@@ -115,6 +115,11 @@ def explain(runtime: Runtime) -> Explanation:
         lines.append(
             f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {division}"
         )
+    if state_bytes := runtime.family.recurrent_bytes(runtime.precision.compute):
+        lines.append(
+            f"Recurrent state: {state_bytes / 2**20:,.1f} MiB a sequence, for at most "
+            f"{runtime.capacity.most_running} at once, and {runtime.capacity.most_snapshots} snapshots"
+        )
     reason, graphs = runtime.why_no_graphs, None
     if reason is None and not runtime.engine.closed:
         graphs = runtime.engine.call(lambda runner: runner.graphs)

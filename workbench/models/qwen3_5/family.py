@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ import torch
 
 from workbench.errors import InputError
 from workbench.models.decoder import Block, GatedMLP, LayerKind, Mixer
+from workbench.models.loading.adapter import Merged
 from workbench.models.loading.weights import Stored
 from workbench.models.qwen3_5.mixers import GatedAttention, GatedDeltaNet
 from workbench.models.qwen3_vl.family import Qwen3VL
@@ -82,14 +83,16 @@ class Qwen35(Qwen3VL):
         edges = [0, *accumulate((keys, keys, delta.value_heads * delta.value_dim))]
         axis = 1 if kind in ("qweight", "qzeros", "scales") else 0
         for part, (start, stop) in zip("qkv", pairwise(edges)):
-            piece = stored
-            if kind != "g_idx":
-                start, stop = (edge * stored.shape[axis] // edges[-1] for edge in (start, stop))
-                cut = partial(torch.narrow, dim=axis, start=start, length=stop - start)
-                shape = cut(torch.empty(stored.shape, device="meta")).shape
-                piece = replace(stored, shape=shape, read=partial(_read_part, stored, cut))
+            piece = stored if kind == "g_idx" else _part(stored, axis, start, stop, edges[-1])
             yield name.replace("in_proj_qkv", f"in_proj_{part}"), piece
 
 
-def _read_part(stored: Stored, cut: partial[torch.Tensor]) -> torch.Tensor:
-    return cut(stored.read())
+def _part(stored: Stored, axis: int, start: int, stop: int, outputs: int) -> Stored:
+    """What belongs to the outputs from `start` to `stop`, with an adapter's update of them."""
+    if isinstance(merged := stored.read, Merged):
+        base = _part(merged.base, axis, start, stop, outputs)
+        update = replace(merged.update, b=_part(merged.update.b, 0, start, stop, outputs))
+        return replace(base, read=Merged(base, update))
+    first, last = (edge * stored.shape[axis] // outputs for edge in (start, stop))
+    shape = torch.Size([*stored.shape[:axis], last - first, *stored.shape[axis + 1 :]])
+    return replace(stored, shape=shape, read=lambda: stored.read().narrow(axis, first, last - first))

@@ -8,6 +8,7 @@ import pytest
 from tests.engine import graph_cases
 from tests.engine.graph_cases import assert_same, ids, with_graphs
 from tests.support.agreement import GREEDY
+from tests.support.qwen3_5 import build_qwen3_5
 from workbench import LLM
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +37,15 @@ def test_two_engines_record_graphs_side_by_side(qwen_folder, qwen, device):
         ThreadPoolExecutor(2) as callers,
     ):
         list(callers.map(lambda llm: assert_same(llm, qwen, prompts, params), [first, second]))
+
+
+def test_recurrent_states_advance_once_a_step(tmp_path):
+    prompts = [ids(length, length) for length in (15, 16, 1, 33, 147)]
+    params = [replace(GREEDY, max_tokens=3 + 2 * row) for row in range(5)]
+    folder = build_qwen3_5(tmp_path)
+    with with_graphs(folder, "cuda") as llm, LLM(folder, device="cpu", kernels="reference") as eager:
+        assert_same(llm, eager, prompts, params)
+        assert_same(llm, eager, prompts[::-1], params)
 
 
 def test_enforce_eager_turns_graphs_off(qwen_folder, device):

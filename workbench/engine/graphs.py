@@ -29,13 +29,15 @@ _RETRY_AFTER = 256
 _CAPTURING = threading.Lock()
 
 
-def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool) -> str | None:
+def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool, recurrent: bool = False) -> str | None:
     if device.type != "cuda":
         return "they need a card"
     if enforce_eager:
         return "enforce_eager=True"
     if ops.choices["paged_attention"].backend != "triton":
         return "the reference attention reads lengths on the host"
+    if recurrent and any(ops.choices[op].backend != "triton" for op in ("causal_conv", "delta_rule")):
+        return "the reference delta net reads lengths on the host"
     return None
 
 

@@ -142,7 +142,7 @@ class Runtime:
             self.why_no_graphs = why_no_replay(self.ops, config.enforce_eager)
             runner.graphs = None if self.why_no_graphs else DecodeReplay()
             return runner
-        self.why_no_graphs = why_no_graphs(device, self.ops, config.enforce_eager)
+        self.why_no_graphs = why_no_graphs(device, self.ops, config.enforce_eager, recurrent=bool(state))
         if self.why_no_graphs is None:
             runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, device)
         return runner

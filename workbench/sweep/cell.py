@@ -52,7 +52,7 @@ class Cell:
 
     @property
     def expected_boxes(self) -> list[tuple[float, ...]]:
-        saved = _tuples(self._record.get("expected_boxes") or self._record.get("expected_box") or [])
+        saved = _tuples(self._record.get("expected_box") or [])
         return [saved] if saved and not isinstance(saved[0], tuple) else list(saved)
 
     @property

@@ -1,13 +1,13 @@
 """How often a sweep's 95% intervals cover the truth, and how often its paired test rejects a true null.
 
-    python benchmarks/intervals.py
+python benchmarks/intervals.py
 """
 
 import numpy as np
 
 from workbench.sweep.scores.uncertainty import difference, estimate
 
-# The name, the number of pictures, the most questions about one, the true mean, and whether scores are 0 or 1.
+# The name, the number of pictures, the most questions about one, the true mean, and if scores are 0 or 1.
 DESIGNS = [
     ("Right or wrong", 30, 1, 0.7, True),
     ("Right or wrong", 200, 1, 0.5, True),

@@ -11,7 +11,7 @@ RELEASED = Path(__file__).parents[2] / "released" / "0.1.0" / "run"
 
 @pytest.fixture
 def made_up(tmp_path):
-    """Opens a saved run of made-up cells. Each is a dict of its row, picture, budget and parts of its record."""
+    """Opens a saved run of made-up cells. Each is a dict of its row, picture, budget and so on."""
     header = json.loads((RELEASED / "run.json").read_bytes())
     records = map(json.loads, (RELEASED / "cells.jsonl").read_bytes().splitlines())
     answer = next(record["answer"] for record in records if "answer" in record)

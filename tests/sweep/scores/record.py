@@ -21,9 +21,51 @@ from lmms_eval.tasks.screenspot.utils_rec import compute_center_accuracy
 from lmms_eval.tasks.vqav2.utils import vqav2_process_results
 
 COUNT = 300
-WORDS = ["dog", "a dog", "Two", "2", "none", "0", "t-shirt", "t shirt", "1,000", "1000", "3.5", "3:30", "U.S.A."]
-WORDS += ["red, white", "red/white", "Straße", "İzmir", "猫", "dog's", "", "the  Eiffel tower", "(on) top", "x" + "." * 40]
-NUMBERS = ["0", "0.0", "100", "105", "95", "105.1", "-20", "-21", "50%", "0.5", "50", "1,000", "1e2", "nan", "%", "Yes"]
+WORDS = [
+    "dog",
+    "a dog",
+    "Two",
+    "2",
+    "none",
+    "0",
+    "t-shirt",
+    "t shirt",
+    "1,000",
+    "1000",
+    "3.5",
+    "3:30",
+    "U.S.A.",
+]
+WORDS += [
+    "red, white",
+    "red/white",
+    "Straße",
+    "İzmir",
+    "猫",
+    "dog's",
+    "",
+    "the  Eiffel tower",
+    "(on) top",
+    "x" + "." * 40,
+]
+NUMBERS = [
+    "0",
+    "0.0",
+    "100",
+    "105",
+    "95",
+    "105.1",
+    "-20",
+    "-21",
+    "50%",
+    "0.5",
+    "50",
+    "1,000",
+    "1e2",
+    "nan",
+    "%",
+    "Yes",
+]
 rng = random.Random(0)
 
 
@@ -63,8 +105,24 @@ def relaxed_cases():
 
 def choice_cases():
     options = ["a cat", "Two dogs", "3", "none of these"]
-    forms = ["{0}", "({0})", "{0}.", "{0}. {2}", "The answer is {0}", "Not ({0}) but ({1})", "{0} or {1}", "'{0}'"]
-    forms += ["{0}.{1}.x", "A picture of {2}", "it seems to me to show {2}, or else {3}", "I see DNA here", "?", ""]
+    forms = [
+        "{0}",
+        "({0})",
+        "{0}.",
+        "{0}. {2}",
+        "The answer is {0}",
+        "Not ({0}) but ({1})",
+        "{0} or {1}",
+        "'{0}'",
+    ]
+    forms += [
+        "{0}.{1}.x",
+        "A picture of {2}",
+        "it seems to me to show {2}, or else {3}",
+        "I see DNA here",
+        "?",
+        "",
+    ]
     texts, letters = mmmu.get_multi_choice_info(options)
     for _ in range(COUNT):
         answer = rng.choice(forms).format(*rng.sample(letters, 2), *rng.sample(options, 2))
@@ -82,7 +140,19 @@ def pointing_cases():
 
 
 def pope_cases():
-    starts = ["Yes", "yes", "No", "no", "NO", "No!", "Nope", "There is not a dog", "It isn't", "I see no cat", ""]
+    starts = [
+        "Yes",
+        "yes",
+        "No",
+        "no",
+        "NO",
+        "No!",
+        "Nope",
+        "There is not a dog",
+        "It isn't",
+        "I see no cat",
+        "",
+    ]
     ends = ["", ".", ", there is.", ". It is not here.", ", it is not", "\nno", " , no."]
     answers = [(rng.choice(starts) + rng.choice(ends)).strip() for _ in range(COUNT)]
     truths = rng.choices(["yes", "no"], k=COUNT)

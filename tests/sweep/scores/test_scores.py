@@ -26,9 +26,13 @@ def test_a_text_score_equals_its_reference(name, made_up):
 
 
 def test_the_summary_has_popes_figures(made_up):
-    run = made_up([{"text": text, "expected": truth} for text, truth, _ in recorded("yes_no")]).evaluate("yes_no")
+    run = made_up([{"text": text, "expected": truth} for text, truth, _ in recorded("yes_no")]).evaluate(
+        "yes_no"
+    )
     [row], [(*_, theirs)] = run.summary().to_dict("records"), recorded("pope")
-    for ours, value in zip(["yes_no", "precision", "recall", "f1", "yes_ratio"], theirs.values(), strict=True):
+    for ours, value in zip(
+        ["yes_no", "precision", "recall", "f1", "yes_ratio"], theirs.values(), strict=True
+    ):
         assert row[f"{ours}_low"] < row[ours] == pytest.approx(value) and row[ours] < row[f"{ours}_high"]
     assert any("count as yes without saying yes" in note for note in run.notes)
 

@@ -39,10 +39,15 @@ def test_independent_rows_give_students_interval_and_paired_test(made_up):
     cells[20] = {"row": 0, "budget": 2, "error": "It broke."}
     run = made_up(cells)
     first = run.summary().iloc[0]
-    assert (first.gain_low, first.gain_high) == pytest.approx(stats.ttest_1samp(SCORES[0], 0).confidence_interval())
+    assert (first.gain_low, first.gain_high) == pytest.approx(
+        stats.ttest_1samp(SCORES[0], 0).confidence_interval()
+    )
     tests = [stats.ttest_rel(SCORES[1, 1:], SCORES[0, 1:]), stats.ttest_rel(SCORES[2], SCORES[0])]
     found = run.compare("max_pixels")
-    assert found[["max_pixels", "baseline", "pairs", "dropped"]].to_numpy().tolist() == [[2, 1, 19, 1], [3, 1, 20, 0]]
+    assert found[["max_pixels", "baseline", "pairs", "dropped"]].to_numpy().tolist() == [
+        [2, 1, 19, 1],
+        [3, 1, 20, 0],
+    ]
     for row, test in zip(found.itertuples(), tests):
         assert (row.low, row.high, row.p) == pytest.approx((*test.confidence_interval(), test.pvalue))
     assert found["p_holm"].min() == pytest.approx(2 * found["p"].min())

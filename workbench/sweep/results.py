@@ -109,7 +109,9 @@ class Sweep(Sequence[Cell]):
         """The `n` cells with the lowest score, lowest first. Failed cells have none, and are left out."""
         n, score = check_int("n", n, 1), score or self._table.first_score()
         frame = self._table.frame()
-        check_names("column of numbers", [score], frame.select_dtypes("number").columns)
+        check_names(
+            "column of numbers", [score], [*self._table.scores.values(), *frame.select_dtypes("number")]
+        )
         return self._pick(frame[score].dropna().sort_values(kind="stable").index[:n])
 
     def grid(self, columns: str | Sequence[str] | None = None, limit: int | None = 60) -> views.Html:

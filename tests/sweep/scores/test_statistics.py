@@ -58,7 +58,7 @@ def test_asking_a_picture_again_narrows_nothing(made_up):
     once = cells_of(SCORES)
     thrice = [c | {"row": c["row"] + 20 * n, "picture": c["row"]} for c in once for n in range(3)]
     for table, columns in (
-        (wb.Sweep.summary, ["gain_low", "gain_high"]),
+        (lambda run: run.summary(), ["gain_low", "gain_high"]),
         (lambda run: run.compare("max_pixels"), ["low", "high", "p"]),
     ):
         pd.testing.assert_frame_equal(table(made_up(once))[columns], table(made_up(thrice))[columns])

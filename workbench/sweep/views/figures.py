@@ -70,7 +70,7 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
         more = "grid(limit=None), to_html(path) and df have all"
         notes = [*notes, f"These are {len(cells):,} of {len(table.cells):,} cells: {more}."]
     labelled = [[(name, shown(table, name, value)) for name, value in zip(across, key)] for key in headings]
-    fixed = {name: table.places[0].get(name) for name in table.asked if name not in table.varied}
+    fixed = {name: table.values(name)[0] for name in table.asked if len(table.values(name)) == 1}
     question = fixed.pop("prompt", None) if "row" not in table.axes else None
     facts = {name: shown(table, name, value) for name, value in fixed.items() if value is not None}
     models = " · ".join(shown(table, "model", name) for name in table.names)

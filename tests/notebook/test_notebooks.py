@@ -46,6 +46,11 @@ CLAIMS = {
         r"Box\(label='blue triangle'",
         "Attention for",
     ],
+    "8-results-for-a-paper": [
+        r"3136 18 0\.[3-5]",
+        r"12544 3136 iou 18 0 0\.[4-6]\d* 0\.[2-4]",
+        "Dashed boxes",
+    ],
 }
 ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling")
 

@@ -39,9 +39,7 @@ class DeltaTokens:
     dt_bias: Tensor
 
     def __getitem__(self, rows: slice | Tensor) -> DeltaTokens:
-        return DeltaTokens(
-            *(x[rows] for x in (self.q, self.k, self.v, self.a, self.b)), self.a_log, self.dt_bias
-        )
+        return replace(self, q=self.q[rows], k=self.k[rows], v=self.v[rows], a=self.a[rows], b=self.b[rows])
 
 
 @dataclass(frozen=True)
@@ -153,12 +151,12 @@ class _Branch:
         tokens, hidden = self._chunk[0][chosen], self._chunk[1]
         if len(self._history) > 1:
             self._history = [tuple(torch.cat(parts) for parts in zip(*self._history))]
-        earlier = [x.to(chosen.device) for x in self._history[0]]
+        k, a, b = (x.to(chosen.device) for x in self._history[0])
         at = torch.from_numpy(indices).to(chosen.device)
-        rows = ops.delta_rows(tokens.q, *earlier, tokens.a_log, tokens.dt_bias, at.int())
+        rows = ops.delta_rows(tokens.q, k, a, b, tokens.a_log, tokens.dt_bias, at.int())
         if hidden is None:
             return rows
-        by_key = ops.delta_rows(tokens.k, *earlier, tokens.a_log, tokens.dt_bias, at.int())
+        by_key = ops.delta_rows(tokens.k, k, a, b, tokens.a_log, tokens.dt_bias, at.int())
         own = F.one_hot(at, rows.shape[2])[:, None]
         return torch.where(hidden[chosen], _seeing_itself(tokens, rows, by_key, own), rows)
 

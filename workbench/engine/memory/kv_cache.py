@@ -12,6 +12,9 @@ from workbench.layers.state import LayerState, recurrent_layers
 class KVCache:
     """Each layer has two tensors. Their first axis is pages, or in a recurrent layer rows."""
 
+    pages: int
+    rows: int
+
     def __init__(self, states: Sequence[LayerState], dtype: torch.dtype, device: torch.device) -> None:
         self.recurrent_layers = recurrent_layers(states)
         self._empty = [state.empty(dtype, device) for state in states]

@@ -223,7 +223,7 @@ def steer(
                 "take one token's row, or the mean over tokens."
             )
         yield _edit(
-            site, layer, target, context, lambda x, *_: x + step[..., *corner(x.shape[1:])].to(x.device)
+            site, layer, target, context, lambda x, *_: x + step.view(shape)[corner(x.shape[1:])].to(x.device)
         )
 
     # The checksum lets a diff tell two vectors of one length apart.

@@ -19,7 +19,7 @@ from workbench.inspect.gradients.memory import LOGIT_ROWS, check_pass_fits
 from workbench.inspect.gradients.objective import Objective, Term
 from workbench.inspect.gradients.probes import PIXELS, Probe, Probed, ProbingTapper
 from workbench.inspect.sites import check_fits
-from workbench.layers.state import PagedState
+from workbench.layers.state import LayerState, PagedState
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
@@ -87,7 +87,7 @@ def _token_ids(run: Run, probes: Sequence[Probe], terms: Sequence[Term]) -> tupl
 class _LayerCache(dict[int, tuple[Tensor, Tensor]]):
     """Stands for the KV cache. A layer's pages are made when it asks for them, and last for one call."""
 
-    def __init__(self, states: Sequence[PagedState], pages: int, device: torch.device) -> None:
+    def __init__(self, states: Sequence[LayerState], pages: int, device: torch.device) -> None:
         self._states, self._pages, self._device = states, pages, device
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:

@@ -70,7 +70,7 @@ def read(run: Run, site: str, layers: Sequence[int], rows: np.ndarray, media: in
     for layer in set(layers):
         values = recording.values.pop(layer)
         for position in np.flatnonzero(np.array(layers) == layer):
-            whole[position, :, *corner(values.shape[1:])] = values[order]
+            whole[position][corner((len(rows), *values.shape[1:]))] = values[order]
     return whole
 
 

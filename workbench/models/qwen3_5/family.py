@@ -69,7 +69,7 @@ class Qwen35(Qwen3VL):
 
     def stored_tensors(self) -> dict[str, Stored]:
         """Without `mtp`, a draft head for speculative decoding."""
-        found = {}
+        found: dict[str, Stored] = {}
         for name, stored in super().stored_tensors().items():
             if not name.startswith("mtp."):
                 found.update(self._split_qkv(name, stored) if ".in_proj_qkv." in name else [(name, stored)])

@@ -5,7 +5,7 @@ import torch
 import transformers as hf
 
 from tests.support.cases import moving_texture, texture, user
-from workbench import LLM, InputError, SamplingParams, foreign_names
+from workbench import LLM, InputError, SamplingParams, foreign_names, samples
 from workbench.checks import declared
 from workbench.engine.settings import EngineConfig
 
@@ -125,3 +125,9 @@ def test_a_refusal_names_the_setting_and_what_to_use(qwen, call, message):
 def test_no_setting_of_ours_is_listed_as_foreign():
     assert not declared(SamplingParams).keys() & foreign_names.SAMPLING.keys()
     assert not declared(EngineConfig).keys() & foreign_names.ENGINE.keys()
+
+
+def test_verify_knows_of_bad_words(shapes):
+    plain = shapes.ask(samples.photo("shapes_red"), "Find the red circle.", max_tokens=4)
+    r = plain.but(bad_words=["red"])
+    assert "red" in plain.text and "red" not in r.tokens and r.verify().first_divergence is None

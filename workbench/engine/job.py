@@ -30,7 +30,7 @@ class Job(Sequence):
         self.tapper = Tapper(request.taps) if request.taps else None
         self.features: dict[int, Tensor] = {}  # of the visuals that its prefill is in the middle of
         words = request.params.bad_words
-        self.bad_words = _bad_word_ids(tuple(words), tokenizer) if words else ()
+        self.bad_words = bad_word_ids(tuple(words), tokenizer) if words else ()
         self.constraint = ConstraintState(request.constraint) if request.constraint else None
         # What may follow depends on the last token, so the host has to see that before the next step.
         self.reads_each_token = bool(self.constraint) or any(len(word) > 1 for word in self.bad_words)
@@ -149,7 +149,7 @@ class Job(Sequence):
 
 
 @lru_cache(maxsize=1)  # the samples of a request, and often a whole batch, have the same words
-def _bad_word_ids(words: tuple[str, ...], tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
+def bad_word_ids(words: tuple[str, ...], tokenizer: Tokenizer) -> tuple[tuple[int, ...], ...]:
     """As in vLLM: each word, and the word after a space if that takes as many tokens."""
     found = []
     for word in words:

@@ -95,10 +95,11 @@ class Sampler:
         if banned := [row * self._vocabulary + i for row, words in batch.long_words for i in words.endings()]:
             indices = upload(banned, np.int64, self._device)
             logits = logits.flatten().index_fill(0, indices, -math.inf).view(logits.shape)
-        if batch.constrained is not None:
-            rows, states = batch.constrained
-            forbidden = upload(np.stack([state.forbidden() for state in states]), bool, self._device)
-            logits = logits.index_copy(0, rows, logits[rows].masked_fill_(forbidden, -math.inf))
+        if batch.constrained:
+            forbidden = np.zeros(logits.shape, bool)
+            for row, state in batch.constrained.items():
+                forbidden[row] = state.forbidden()
+            logits = torch.where(upload(forbidden, bool, self._device), -math.inf, logits)
         if (penalties := batch.penalties) is not None:
             logits = self._ops.penalise(logits, self._history, penalties.rows, penalties.amounts)
         chosen = self._ops.draw(logits, batch.draws, batch.next_seeds())
@@ -126,8 +127,9 @@ class Sampler:
             list(zip(table["name"].tolist(), table["drawn"].tolist())) if device.type == "cpu" else None,
             [(row, self._long_words[slot]) for row, slot in enumerate(slots) if slot in self._long_words],
         )
-        if bound := {row: self._constraints[s] for row, s in enumerate(slots) if s in self._constraints}:
-            batch.constrained = upload(list(bound), np.int64, device), list(bound.values())
+        batch.constrained = {
+            row: self._constraints[s] for row, s in enumerate(slots) if s in self._constraints
+        }
         if table["penalised"].any():
             batch.penalties = _Penalties(
                 upload(table["history_row"], np.int64, device),
@@ -183,7 +185,7 @@ class _Batch:
     seeds: Tensor  # int64 [rows]: each job's key, plus its draws before this batch
     names: list[tuple[bytes, int]] | None  # on a CPU: each job's name, and its draws before this batch
     long_words: list[tuple[int, _LongWords]]  # each with its row
-    constrained: tuple[Tensor, list[ConstraintState]] | None = None  # int64 rows, and their constraints
+    constrained: dict[int, ConstraintState] | None = None  # by row
     penalties: _Penalties | None = None
     bias: tuple[Tensor, Tensor] | None = None  # indices into the flat logits, and what is added there
     steps: int = 0

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.engine.constraint import ConstraintState
+from workbench.engine.job import bad_word_ids
 from workbench.inspect.compare.layer_reader import LayerReader, stage_name
 from workbench.inspect.compare.verify_layers import MARGIN, StageComparator
 from workbench.inspect.compare.verify_report import Stage
@@ -67,6 +68,9 @@ def _penalised(run: Run, step: int, logits: Tensor) -> Tensor:
     params, said, scores = run.params, run.answer_ids[:step], logits.clone()
     for token, bias in (params.logit_bias or {}).items():
         scores[token] += bias
+    for *start, last in bad_word_ids(tuple(params.bad_words or ()), run.runtime.tokenizer):
+        if said[max(0, step - len(start)) :] == start:
+            scores[last] = -math.inf
     if step < params.min_tokens:
         scores[list(run.requests()[0].stop_token_ids)] = -math.inf
     if params.repetition_penalty != 1:

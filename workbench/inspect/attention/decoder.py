@@ -138,7 +138,9 @@ def _make_grids(
         if method == "contrast":
             return _to_grids(run, values), "contrast with a generic prompt"
         count, source = DEFAULT_TOP, "uncalibrated"
-    best = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, count)]
+    ranked = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, scores.numel())]
+    own = heads_by_layer(run.runtime.family, *chosen)
+    best = [(layer, head) for layer, head in ranked if head in own.get(layer, ())][:count]
     values = maps.mean(one for layer, head in best for one in _on_pictures(run, row, ([layer], [head])))
     return _to_grids(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
 

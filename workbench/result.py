@@ -289,7 +289,7 @@ class Result:
         return scan(self._run, *args, **options)
 
     def verify(self, **options: Any) -> Verification:
-        """Run transformers on the same request, and name the first stage that departs."""
+        """Run transformers, or ask `server=`, on the same request, and name the first stage that departs."""
         return verify(self._run, **options)
 
     def __repr__(self) -> str:

@@ -32,6 +32,7 @@ GRIDS = {
     "qwen3_5": (7, 10),
     "qwen": (32, 32),
     "idefics3": (12, 16),
+    "smolvlm": (12, 16),
 }
 
 
@@ -146,7 +147,7 @@ def test_verify(name, llm, result):
             result.verify()
         return
     clip = {"type": "video", "video": moving_texture(64, 64, 5), "fps": 3}
-    if name != "idefics3":
+    if name not in ("idefics3", "smolvlm"):
         clip["max_pixels"] = 4096
     parts = [{"type": "image", "image": PICTURE}, {"type": "text", "text": "And "}, clip]
     [mixed] = llm.chat([{"role": "user", "content": parts}], wb.SamplingParams(temperature=0, **SHORT))
@@ -224,6 +225,6 @@ def test_the_triton_kernels_agree_with_the_reference_ops_in_the_interpreter(fold
     command = [sys.executable, "-c", _ANSWER, json.dumps(runs, default=str)]
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr
-    for name, line in zip(BUILDERS, done.stdout.splitlines(), strict=True):
+    for (name, _), line in zip(runs, done.stdout.splitlines(), strict=True):
         (ids, logprob), (expected_ids, expected) = json.loads(line)
         assert (ids, logprob) == (expected_ids, pytest.approx(expected, abs=1e-4)), name

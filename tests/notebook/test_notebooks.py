@@ -51,6 +51,13 @@ CLAIMS = {
         r"12544 3136 iou 18 0 0\.[4-6]\d* 0\.[2-4]",
         "Dashed boxes",
     ],
+    "8-what-a-fine-tune-changed": [
+        "base: red, fine-tune: blue",
+        "first jumps at: decoder layer 0",
+        "{'base': 'red', 'fine-tune': '(?!blue)",
+        r"circle\? 1\.0+ 0\.[01]\d* What color is the square\? 1\.0+ (1\.0|0\.9)\d* .{28} 1\.0+ 0\.[0-8]",
+        "Agrees with transformers",
+    ],
 }
 ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling")
 

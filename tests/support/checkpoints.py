@@ -223,6 +223,16 @@ def build_idefics3(folder, *, dtype=torch.bfloat16, seed=0, **sizes) -> Path:
     return folder
 
 
+def build_smolvlm(folder, **options) -> Path:
+    """A SmolVLM2: `build_idefics3` with its own classes, and at most six frames of a video."""
+    folder = build_idefics3(folder, **options)
+    for name in "config.json", "preprocessor_config.json", "processor_config.json":
+        text = (folder / name).read_text().replace("Idefics3", "SmolVLM").replace("idefics3", "smolvlm")
+        video = {"video_sampling": {"fps": 1, "max_frames": 6, "video_size": {"longest_edge": 64}}}
+        _write_json(folder / name, json.loads(text) | (video if name.startswith("pre") else {}))
+    return folder
+
+
 def _qwen_text(sizes):
     text = _override(TEXT_SIZES | {"max_position_embeddings": 32768}, sizes)
     return text | {"hidden_act": "silu", "rms_norm_eps": 1e-6}

@@ -11,4 +11,5 @@ BUILDERS = {
     "qwen3_5": build_qwen3_5,
     "qwen": build_qwen_vl,
     "idefics3": checkpoints.build_idefics3,
+    "smolvlm": checkpoints.build_smolvlm,
 }

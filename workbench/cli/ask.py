@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.cli import flags
+from workbench.errors import InputError
 from workbench.grounding.regions import position_text
 
 if TYPE_CHECKING:
@@ -26,16 +29,23 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", type=Path, help="write a page with the attention map (.html), or the boxes (.png)"
     )
+    check = parser.add_argument_group("verify (the exit status is 1 if the two differ)")
+    check.add_argument("--verify", action="store_true", help="compare the answer with transformers")
+    check.add_argument("--server", metavar="URL", help="compare it with an OpenAI-compatible server instead")
+    check.add_argument("--server-model", metavar="NAME", help="the server's name for the model")
+    check.add_argument("--api-key", metavar="KEY", help="the server's key (default: $WORKBENCH_API_KEY)")
     flags.add_model_flags(parser)
     flags.add_flags(parser, "media", flags.MEDIA_FLAGS)
     flags.add_flags(parser, "sampling", flags.SAMPLING_FLAGS)
     flags.add_flags(parser, "answer", flags.ANSWER_FLAGS)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     from workbench.runtime.parsing import from_question
     from workbench.viz import html
 
+    if args.server is None and (args.server_model or args.api_key):
+        raise InputError("--server-model and --api-key are for a server: give its address as --server.")
     out = args.out and flags.check_output(args.out, (".html", ".png"))
     settings = flags.given(args, flags.MEDIA_FLAGS, flags.SAMPLING_FLAGS, flags.ANSWER_FLAGS)
     # A mistyped path or setting should not wait for the model to load.
@@ -49,6 +59,14 @@ def run(args: argparse.Namespace) -> None:
             looked = result.attention()
             card = result._card(html.figure(looked.draw(), repr(looked)))
             out.write_text(html.page("Answer", card), encoding="utf-8")
+        return _verify(result, args) if args.verify or args.server is not None else 0
+
+
+def _verify(result: Result, args: argparse.Namespace) -> int:
+    key = None if args.server is None else args.api_key or os.environ.get("WORKBENCH_API_KEY")
+    report = result.verify(server=args.server, api_key=key, model=args.server_model)
+    print(report, file=sys.stderr if args.json else sys.stdout)  # JSON stays readable by a program
+    return int(not report.ok)
 
 
 def _as_text(result: Result) -> str:

@@ -9,6 +9,7 @@ from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.qwen3_5.family import Qwen35
 from workbench.models.qwen3_vl.family import Qwen3VL
 from workbench.models.qwen_vl.family import QwenVL
+from workbench.models.smolvlm.family import SmolVLM2
 from workbench.models.transformers.family import TransformersFamily, has_class
 
 FAMILIES: dict[str, type[Family]] = {
@@ -18,6 +19,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5": Qwen35,
     "qwen": QwenVL,
     "idefics3": Idefics3,
+    "smolvlm": SmolVLM2,
 }
 
 

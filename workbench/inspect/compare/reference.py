@@ -135,6 +135,10 @@ class Reference:
         if pieces:
             ids = [token for batch in batches for token in batch["input_ids"][0].tolist()]
             ids += self.processor.tokenizer.encode(pieces[-1], add_special_tokens=False)
+            if self.adapter.ends_in_text:
+                tokenizer = self.processor.tokenizer
+                text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+                ids = tokenizer.encode(text, add_special_tokens=False)
         pads = {self.config.image_token_id: 1, getattr(self.config, "video_token_id", None): 2}
         kinds = [pads.get(token, 0) if visuals else 0 for token in ids] + [0] * len(run.answer_ids)
         found = {name: [torch.as_tensor(b[name]) for b in batches if name in b] for name in _POSITION_INPUTS}
@@ -165,7 +169,7 @@ class Reference:
             # We keep a user's "<|im_end|>" as text, and transformers would not.
             if any(map(run.runtime.tokenizer.special_pattern.search, texts)):
                 return None
-            known = ("image", "video") if self.adapter.multi_axis else ("image",)
+            known = ("image", "video") if self.adapter.has_video else ("image",)
 
             def entry(kind: str, text: str) -> dict[str, str]:
                 if kind in ("text", "markup"):
@@ -202,7 +206,13 @@ def _load_processor(folder: Path, run: Run) -> Any:
     """transformers' video processor imports torchvision, which a request without video can do without."""
     import transformers
 
-    if find_spec("torchvision") or any(span.visual.kind == "video" for span in run.prompt.spans):
+    has_video = any(span.visual.kind == "video" for span in run.prompt.spans)
+    # SmolVLM2's processor cannot be built without its part for video.
+    if (
+        find_spec("torchvision")
+        or has_video
+        or run.runtime.family.checkpoint.config["model_type"] == "smolvlm"
+    ):
         return transformers.AutoProcessor.from_pretrained(folder)
     whole = transformers.PROCESSOR_MAPPING[type(transformers.AutoConfig.from_pretrained(folder))]
     parts = [name for name in whole.get_attributes() if name != "video_processor"]

@@ -24,6 +24,8 @@ class QwenAdapter:
     blocks = "visual.blocks"
     marker = r"<\|(?:image|video)_pad\|>(?:<\|vision_end\|>)?"
     multi_axis = True
+    has_video = True
+    ends_in_text = False  # whether a placeholder's expansion can merge with the text after it
 
     def __init__(self, *, windowed: bool = False, video_since: str | None = None) -> None:
         self.windowed = windowed
@@ -108,6 +110,8 @@ class Idefics3Adapter:
     blocks = "vision_model.encoder.layers"
     marker = "<image>"
     multi_axis = False
+    has_video = False
+    ends_in_text = False
     video_since = None
 
     def backend(self) -> str:
@@ -156,6 +160,28 @@ class Idefics3Adapter:
         return model.connector(model.vision_model.post_layernorm(tiles)).flatten(0, 1)
 
 
+class SmolVLM2Adapter(Idefics3Adapter):
+    marker = "<image>|<video>"
+    has_video = True
+    ends_in_text = True
+
+    def process(self, processor: Any, text: str, visual: Visual, resized: bool) -> Any:
+        if visual.timestamps is None:
+            return super().process(processor, text, visual, resized)
+        # At one frame a second, a frame's index is its time.
+        seconds = visual.settings["duration"]
+        metadata = {"fps": 1.0, "frames_indices": list(visual.timestamps), "duration": seconds}
+        return processor(
+            text=[text.replace("<image>", "<video>")],
+            videos=[torch.tensor(visual.pixels).permute(0, 3, 1, 2)],
+            video_metadata=[metadata | {"total_num_frames": seconds}],
+            do_resize=False,
+            do_sample_frames=False,
+            add_special_tokens=False,
+            return_tensors="pt",
+        )
+
+
 Adapter = QwenAdapter | Idefics3Adapter
 
 ADAPTERS: dict[str, Adapter] = {
@@ -164,6 +190,7 @@ ADAPTERS: dict[str, Adapter] = {
     "qwen3_vl": QwenAdapter(),
     "qwen3_5": QwenAdapter(),
     "idefics3": Idefics3Adapter(),
+    "smolvlm": SmolVLM2Adapter(),
 }
 
 

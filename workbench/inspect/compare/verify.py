@@ -16,6 +16,7 @@ from workbench.inspect.compare.reference import Inputs, Reference
 from workbench.inspect.compare.verify_answer import check_answer
 from workbench.inspect.compare.verify_layers import StageComparator, run_decoder
 from workbench.inspect.compare.verify_report import Stage, Verification
+from workbench.inspect.compare.verify_server import verify_server
 from workbench.models.transformers.family import TransformersFamily
 from workbench.runtime.run import Run
 from workbench.taps import Capture
@@ -25,15 +26,33 @@ _HALF_A_LEVEL = 0.5
 
 
 def verify(
-    run: Run, *, reference: str | os.PathLike[str] | None = None, max_bytes: int | None = None, **unknown: Any
+    run: Run,
+    *,
+    reference: str | os.PathLike[str] | None = None,
+    max_bytes: int | None = None,
+    server: str | None = None,
+    api_key: str | None = None,
+    model: str | None = None,
+    **unknown: Any,
 ) -> Verification:
-    """`reference` names other weights for transformers. `max_bytes` bounds our activations held at once."""
-    check_names("verify option", unknown, ("reference", "max_bytes"))
+    """`reference` names other weights for transformers. `max_bytes` bounds our activations held at once.
+
+    With `server`, that OpenAI-compatible server is the reference, and `model` is its name for the model.
+    """
+    check_names("verify option", unknown, ("reference", "max_bytes", "server", "api_key", "model"))
+    if server is None and (api_key is not None or model is not None):
+        raise InputError("api_key and model are for a server: give its address as server=.")
+    if server is not None and (reference is not None or max_bytes is not None):
+        raise InputError(
+            "reference and max_bytes are for transformers, and not for a server: leave them out."
+        )
     budget = memory_budget() if max_bytes is None else check_int("max_bytes", max_bytes, 1)
     if run.runtime.engine.closed:
         raise EngineError("This model has been closed: load it again.")
     if not run.answer_ids:
         raise InputError("The request was stopped before its first token, so there is no answer to verify.")
+    if server is not None:
+        return verify_server(run, server, api_key, model)
     if isinstance(family := run.runtime.family, TransformersFamily):
         return _verify_class(run, family, reference, budget)
     with torch.no_grad(), closing(Reference(run, reference)) as loaded:

@@ -47,7 +47,7 @@ class Verification:
         """Each layer's error against its limit."""
         layers = [stage for stage in self.stages if stage.drift is not None]
         if not layers:
-            raise InputError(f"No layer was compared, since the {self.first_divergence} differ: see stages.")
+            raise InputError(f"No layer was compared with {self.reference}: see stages.")
         series = {
             "added by this stage": [stage.error for stage in layers],
             "drift so far": [stage.drift or 0 for stage in layers],

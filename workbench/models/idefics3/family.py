@@ -18,9 +18,11 @@ from workbench.models.template import Part, Turn
 from workbench.models.tower import TowerSpec, VisionTower
 from workbench.prompt import Kind, View, Visual
 
-_FENCE, _OVERVIEW, _PAD = "<fake_token_around_image>", "<global-img>", "<image>"
+FENCE, OVERVIEW, PAD = "<fake_token_around_image>", "<global-img>", "<image>"
 # The model has no video input, so each frame costs as much as a picture.
 _DEFAULT_MAX_FRAMES = 16
+# A saved config leaves out what equals the default of transformers' class.
+_TEXT_DEFAULTS = {"num_attention_heads": 32}
 _VISION_DEFAULTS = {
     "hidden_size": 1152,
     "intermediate_size": 3072,
@@ -32,7 +34,7 @@ _VISION_DEFAULTS = {
 
 
 class Idefics3(Family):
-    placeholders: ClassVar[Mapping[Kind, str]] = {"image": _PAD, "video": _PAD}
+    placeholders: ClassVar[Mapping[Kind, str]] = {"image": PAD, "video": PAD}
     raw_placeholders = placeholders
     media_settings: ClassVar[Mapping[Kind, frozenset[str]]] = {
         "image": frozenset({"min_pixels", "max_pixels", "do_image_splitting", "detail", "colour_profile"}),
@@ -61,7 +63,7 @@ class Idefics3(Family):
         super().__init__(checkpoint)
         config, processor = checkpoint.config, checkpoint.image_config
         checkpoint.check_image_steps(Resampling.LANCZOS.value)
-        self.spec = DecoderSpec.from_config(checkpoint.text_config)
+        self.spec = DecoderSpec.from_config(_TEXT_DEFAULTS | checkpoint.text_config)
         vision = _VISION_DEFAULTS | config["vision_config"]
         self.tower_spec = TowerSpec(
             depth=vision["num_hidden_layers"],
@@ -121,14 +123,12 @@ class Idefics3(Family):
 
     def expand(self, visual: Visual) -> Expansion:
         *tile_views, overview = visual.views
-        pads = _PAD * self._cells**2
+        pads = PAD * self._cells**2
         markup = ""
         if tile_views:
             rows, cols = visual.tiling
             for row in range(rows):
-                markup += (
-                    "".join(f"{_FENCE}<row_{row + 1}_col_{col + 1}>{pads}" for col in range(cols)) + "\n"
-                )
+                markup += "".join(f"{FENCE}<row_{row + 1}_col_{col + 1}>{pads}" for col in range(cols)) + "\n"
             markup += "\n"
-        token_ids = self.tokenizer.encode(markup + f"{_FENCE}{_OVERVIEW}{pads}{_FENCE}" * overview.frames)
-        return Expansion(token_ids, np.flatnonzero(np.array(token_ids) == self.tokenizer.special_ids[_PAD]))
+        token_ids = self.tokenizer.encode(markup + f"{FENCE}{OVERVIEW}{pads}{FENCE}" * overview.frames)
+        return Expansion(token_ids, np.flatnonzero(np.array(token_ids) == self.tokenizer.special_ids[PAD]))

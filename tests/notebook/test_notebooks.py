@@ -51,7 +51,7 @@ CLAIMS = {
         r"12544 3136 iou 18 0 0\.[4-6]\d* 0\.[2-4]",
         "Dashed boxes",
     ],
-    "8-what-a-fine-tune-changed": [
+    "9-what-a-fine-tune-changed": [
         "base: red, fine-tune: blue",
         "first jumps at: decoder layer 0",
         "{'base': 'red', 'fine-tune': '(?!blue)",

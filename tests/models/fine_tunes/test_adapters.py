@@ -1,18 +1,21 @@
 """Adapters that PEFT saved give PEFT's answers."""
 
 import json
+import re
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import checkpoints, quantized
+from tests.support import checkpoints, other_models, quantized
 from tests.support.adapters import adapted
 from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
 from tests.support.cases import texture, user
+from tests.support.families import BUILDERS
 from workbench import LLM, diff, load_run
 from workbench.errors import InputError
+from workbench.models.loading.adapter import Merged
 from workbench.sweep.executors.worker import LoadResult, Worker, WorkerConfig
 
 PICTURE = texture(84, 56)
@@ -105,12 +108,40 @@ def test_tied_embeddings_change_as_in_peft(qwen_folder, qwen_oracle, tmp_path, c
         assert result.verify().ok
 
 
-@pytest.mark.parametrize("build", [checkpoints.build_qwen2_5_vl, checkpoints.build_idefics3])
-def test_all_linear_layers_of_other_families(tmp_path, build):
-    oracle = adapted(build(tmp_path / "base"), tmp_path / "lora", target_modules="all-linear", size=0.05)
+@pytest.mark.parametrize("family", ["qwen3_5", "idefics3"])
+def test_all_linear_layers_of_other_families(tmp_path, family):
+    oracle = adapted(
+        BUILDERS[family](tmp_path / "base"), tmp_path / "lora", target_modules="all-linear", size=0.05
+    )
     expected = oracle.generate(MESSAGES, STEPS)
     assert_agrees(answer(tmp_path / "lora"), expected)
-    assert logprob_error(answer(tmp_path / "lora", dtype="float16"), expected) < 0.1
+    with LLM(tmp_path / "lora", device="cpu", dtype="float16") as llm:
+        assert llm.chat(MESSAGES, GREEDY)[0].verify().ok
+        stored = llm._runtime.family.stored_tensors()
+    # A family that splits a projection leaves its update apart, or half precision would round it.
+    assert all(
+        isinstance(t.read, Merged) for n, t in stored.items() if re.search(r"layers.*_proj\w*\.weight", n)
+    )
+
+
+def test_through_transformers_own_class(tmp_path):
+    base = other_models.save(tmp_path / "base", *other_models.llava())
+    oracle = adapted(base, tmp_path / "lora", target_modules="all-linear", size=0.05)
+    expected = oracle.generate(MESSAGES, STEPS)
+    assert_agrees(answer(oracle.model, tokenizer=oracle.processor), expected)
+    # Before transformers 4.52, the decoder was a whole language model and nothing stood under "model".
+    file = tmp_path / "lora" / "adapter_model.safetensors"
+    old = {
+        name.replace("model.model.model.language_model.", "model.model.language_model.model.").replace(
+            "model.model.model.vision_tower.", "model.model.vision_tower.vision_model."
+        ): tensor.clone()
+        for name, tensor in load_file(file).items()
+    }
+    save_file(old, file)
+    with LLM(tmp_path / "lora", device="cpu") as llm:
+        [result] = llm.chat(MESSAGES, GREEDY)
+        assert_agrees(result, expected)
+        assert result.verify().ok
 
 
 def test_an_update_below_bfloat16s_step_is_not_rounded_away(qwen, qwen_folder, qwen_oracle, tmp_path):
@@ -182,7 +213,6 @@ def test_a_saved_run_knows_its_adapter(qwen, qwen_folder, lora, tmp_path):
         sweep(llm)
 
 
-@pytest.mark.filterwarnings("default")  # a Worker takes over the showing of warnings
 def test_a_worker_loads_the_same_adapter(tuned):
     worker = Worker(WorkerConfig.of(tuned._runtime), (), torch.get_num_threads())
     assert worker.load() is LoadResult.LOADED  # which compares the fingerprints

@@ -55,7 +55,7 @@ CLAIMS = {
         "base: red, fine-tune: blue",
         "first jumps at: decoder layer 0",
         "{'base': 'red', 'fine-tune': '(?!blue)",
-        r"circle\? 1\.0+ 0\.[01]\d* What color is the square\? 1\.0+ (1\.0|0\.9)\d* .{28} 1\.0+ 0\.[0-8]",
+        r"circle\? 1\.0+ 0\.[01]\d* What color is the square\? 1\.0+ (1\.0|0\.9)\d* .{27} 1\.0+ 0\.[0-8]",
         "Agrees with transformers",
     ],
 }

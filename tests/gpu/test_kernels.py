@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda")
 DTYPES = ["bfloat16", "float16", "float32"]
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", *EXTRA_OPS}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
 
 
 def served_by(ops, backend):
@@ -23,7 +23,11 @@ def served_by(ops, backend):
 def test_every_kernel_survives_the_self_check_on_a_card(dtype):
     from workbench_kernels.triton import offer
 
-    assert served_by(select_ops(CUDA, dtype), "triton") == offer(CUDA, dtype).keys() >= TRITON_OPS
+    assert (
+        served_by(select_ops(CUDA, dtype, extra_ops=EXTRA_OPS), "triton")
+        == offer(CUDA, dtype).keys()
+        >= TRITON_OPS
+    )
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -17,8 +17,7 @@ from workbench_kernels.cpu.tape import Tape
 from workbench_kernels.selfcheck import check_ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", *EXTRA_OPS}
-LEFT_ON_CPU = {"attention_rows", *EXTRA_OPS} - {"gated_rms_norm", "sigmoid_mul"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
 
 
 def served_by(ops, backend):
@@ -113,7 +112,7 @@ def select_small(dtype=torch.float32, head_dim=32):
 
 @pytest.mark.filterwarnings("error")
 def test_a_cpu_is_checked_once_for_each_build_dtype_and_head_size(checks, monkeypatch, tmp_path):
-    assert served_by(select_small(), "cpu") == set(OP_NAMES) - LEFT_ON_CPU
+    assert served_by(select_small(), "cpu") == set(OP_NAMES) - {"attention_rows"}
     [record] = (tmp_path / "cache").iterdir()
     record.write_bytes(b"\xff damaged")
     assert select_small() == select_small() and checks.call_count == 1
@@ -124,13 +123,22 @@ def test_a_cpu_is_checked_once_for_each_build_dtype_and_head_size(checks, monkey
     assert checks.call_count == 4
 
 
+def test_only_the_extra_ops_that_a_model_names_are_checked(checks):
+    select_small(torch.bfloat16)
+    assert not set(checks.call_args.kwargs["names"]) & set(EXTRA_OPS)
+    select_ops(CPU, torch.bfloat16, heads=2, kv_heads=1, head_dim=32, extra_ops=["linear_fp8"])
+    assert set(checks.call_args.kwargs["names"]) & set(EXTRA_OPS) == {"linear_fp8"}
+    with pytest.raises(ValueError, match=r"extra_ops has \['conv'\]: use only sigmoid_mul"):
+        select_ops(CPU, torch.float32, extra_ops=["conv"])
+
+
 def test_a_cpu_swaps_out_the_op_that_fails_at_every_start(checks, monkeypatch):
     offered = cpu.offer(CPU, torch.float32) | {"draw": (lambda x, *_: x.argmax(-1), Choice("cpu", "wrong"))}
     monkeypatch.setattr(cpu, "offer", lambda *_: offered)
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="cpu kernel for draw failed its self-check"):
             ops = select_small()
-        assert ops.draw is reference.draw and served_by(ops, "reference") == {"draw", *LEFT_ON_CPU}
+        assert ops.draw is reference.draw and served_by(ops, "reference") == {"draw", "attention_rows"}
 
 
 @pytest.mark.parametrize("folder", [Mock(side_effect=RuntimeError("nowhere")), lambda: Path(__file__)])
@@ -162,6 +170,7 @@ def shifted_pages(q, k_cache, v_cache, batch, scale):
 
 FAULTS = {
     "paged_attention": shifted_pages,
+    "delta_rule": lambda *a: reference.delta_rule(*a[:7], a[7].clone(), *a[8:]),  # keeps no state
     "write_kv": lambda *_: None,
     "quick_gelu": lambda x: x * torch.nan,
     "rms_norm": lambda x, weight, eps: reference.rms_norm(x, weight, eps)[None],

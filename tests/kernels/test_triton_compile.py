@@ -14,13 +14,14 @@ triton = pytest.importorskip("triton")
 
 import workbench_kernels.triton  # noqa: E402
 from tests.kernels.triton_launches import card, loop_instructions, recorded_launches, resources  # noqa: E402
-from workbench_kernels import PAGE_SIZE, PagedBatch, select_ops  # noqa: E402
+from workbench_kernels import PAGE_SIZE, Fp8Matrix, PagedBatch, select_ops  # noqa: E402
 from workbench_kernels.contract import Draws  # noqa: E402
 from workbench_kernels.int4 import Int4Matrix  # noqa: E402
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel", "int4_product_kernel"}
+MATMUL_KERNELS |= {"delta_chunk_kernel", "grouped_product_kernel"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,45 @@ def step(shape, dtype, tokens=300, decodes=2, pages=2048, offset=0, capability=8
     return launches
 
 
+def hybrid_step(dtype, tokens=4096, decodes=2, offset=0, capability=80, heads=16, kv_heads=2):
+    """The launches that Qwen3.5-35B-A3B adds: a delta net, gated attention at head size 256, and experts."""
+    with card(capability):
+        ops = select_ops(torch.device("cuda"), dtype, self_check=False)
+
+    def empty(*size, dtype=dtype):
+        return torch.empty(size, dtype=dtype, device="meta")
+
+    def ints(*size):
+        return empty(offset + torch.Size(size).numel(), dtype=torch.int32)[offset:].view(size)
+
+    def fp8(*size):
+        return Fp8Matrix(empty(*size, dtype=torch.uint8), wide(*size[:-2], size[-2] // 128, size[-1] // 128))
+
+    wide, sequences = partial(empty, dtype=torch.float32), decodes + (tokens > decodes)
+    batch = PagedBatch(ints(sequences, 64), ints(sequences + 1), ints(sequences), (), (), decodes)
+    x, gates = empty(tokens, 2048), (*empty(tokens, 64).chunk(2, 1), wide(32), wide(32))
+    with recorded_launches() as launches:
+        mixed = ops.causal_conv(
+            empty(tokens, 8192), empty(4, 8192), empty(9, 3, 8192), ints(sequences), batch
+        )
+        q, k, v = mixed.view(tokens, 64, 128).split([16, 16, 32], 1)
+        out = ops.delta_rule(q, k, v, *gates, wide(9, 32, 128, 128), ints(sequences), batch)
+        ops.delta_rows(q, k, *gates, ints(tokens))
+        ops.gated_rms_norm(out, v, empty(128), 1e-6)
+        q, gate = empty(tokens, heads, 512).chunk(2, 2)
+        q, _ = ops.rotary(q, empty(tokens, kv_heads, 256), *wide(2, tokens, 32))
+        caches = empty(2, 4096, kv_heads, PAGE_SIZE, 256)
+        ops.sigmoid_mul(ops.paged_attention(q, *caches, batch, 0.1), gate)
+        ops.attention_rows(q, caches[0], ints(64), ints(tokens), 1000, 0.1)
+        weights, chosen = ops.route(empty(tokens, 256), 8)
+        ops.grouped_linear(x[:1], empty(256, 1024, 2048), chosen[:1])
+        ops.grouped_linear(x, empty(256, 1024, 2048), chosen)
+        ops.linear_fp8(x[:1], fp8(8192, 2048), None)
+        out = ops.grouped_linear_fp8(empty(tokens * 8, 512), fp8(256, 2048, 512), chosen)
+        ops.sum_experts(out, weights, x, x[:, :1])
+    return launches
+
+
 @cache
 def distinct_launches(capability):
     usual = torch.float16 if capability == 75 else torch.bfloat16
@@ -94,6 +134,9 @@ def distinct_launches(capability):
     # Other dtypes and head sizes change the tiles of the matmul kernels, and little in the rest.
     for shape, dtype in [(QWEN_2B, torch.float32), (QWEN_2B, torch.float16), (SMOLVLM, usual)]:
         launches += [launch for launch in on_card(shape, dtype) if launch.kernel.__name__ in MATMUL_KERNELS]
+    launches += hybrid_step(usual, capability=capability)
+    if capability == 89:  # Of the cards that are likely to run these in float32, it has least shared memory.
+        launches += [one for one in hybrid_step(torch.float32) if one.kernel.__name__ in MATMUL_KERNELS]
     return list({launch.signature(): launch for launch in launches}.values())
 
 
@@ -110,13 +153,17 @@ def kernel_names():
 @pytest.mark.parametrize("name", kernel_names())
 def test_kernel_compiles_and_fits(name, capability):
     launches = [launch for launch in distinct_launches(capability) if launch.kernel.__name__ == name]
-    assert launches, f"step() never launches {name}"
+    unused_on_a_t4 = capability == 75 and name == "delta_chunk_kernel"
+    assert launches or unused_on_a_t4, f"step() never launches {name}"
     for launch in launches:
         compiled = launch.compile(capability)
         dtype, used = launch.args[0].dtype, resources(compiled)
         where = f"{dtype} {launch.options} {used}"
         assert compiled.metadata.shared + used["SHARED"] <= SHARED_LIMITS[capability], where
-        assert used["STACK"] == used["LOCAL"] == 0, where
+        # These two are known to spill, which costs them speed. docs/internals/kernels.md says so.
+        wide_head = launch.options.get("HEAD_DIM") == 256
+        spills = name == "delta_chunk_kernel" or (name == "scores_kernel" and capability == 75 and wide_head)
+        assert used["LOCAL"] == 0 and used["STACK"] <= (256 if spills else 0), where
         assert used["REG"] * 32 * compiled.metadata.num_warps <= 65536, where
         # In float32, a tensor-core instruction would mean TF32.
         tensor_cores = bool(re.search(r"\bmma\.sync|\bwgmma\.mma_async", compiled.asm["ptx"]))
@@ -193,6 +240,14 @@ def test_no_length_or_alignment_causes_a_recompile():
         assert [launch.kernel.__name__ for launch in launches if launch.signature() not in known] == []
 
 
+def test_no_length_or_head_count_recompiles_a_hybrid_model():
+    known = {one.signature() for tokens in (3, 4096) for one in hybrid_step(torch.bfloat16, tokens)}
+    for tokens, decodes, offset, heads in [(1, 1, 1, (8, 2)), (16, 16, 0, (16, 4)), (131, 0, 3, (24, 4))]:
+        launches = hybrid_step(torch.bfloat16, tokens, decodes, offset, 80, *heads)
+        assert [launch.kernel.__name__ for launch in launches if launch.signature() not in known] == []
+
+
 def test_grids_are_within_cuda_limits_at_the_largest_sizes():
-    for launch in step(replace(QWEN_72B, kv_heads=64), torch.bfloat16, 200_000, 1024, 16384):
+    launches = step(replace(QWEN_72B, kv_heads=64), torch.bfloat16, 200_000, 1024, 16384)
+    for launch in launches + hybrid_step(torch.bfloat16, 200_000, 1024):
         assert launch.grid[0] < 2**31 and all(side <= 65535 for side in launch.grid[1:])

@@ -6,7 +6,9 @@ from unittest import mock
 
 import torch
 
+from tests.kernels.hybrid_cases import HYBRID_CASES
 from workbench_kernels import PAGE_SIZE, PagedBatch, reference
+from workbench_kernels.contract import EXTRA_OPS, OP_NAMES
 from workbench_kernels.selfcheck import Samples, check_ops, on_cpu, outputs
 
 DECODERS = [(4, 2, 32), (9, 3, 64), (12, 2, 128), (28, 4, 128), (64, 8, 128), (32, 32, 128)]
@@ -20,6 +22,8 @@ def assert_matches(ops, name, arguments):
     """Half precision may err twice as much as the reference does in it, both measured against float32."""
     dtype, spec = arguments[0].dtype, getattr(reference, name)
     tensors = [value for value in arguments if isinstance(value, torch.Tensor)]
+    if isinstance(arguments[-1], PagedBatch):  # A recurrent state is compared as a result.
+        tensors = [tensor for tensor in tensors if tensor is not arguments[-3]]
     before = [tensor.clone() for tensor in tensors]
     exact = outputs(spec, [on_cpu(value, torch.float32) for value in arguments])
     rounded = outputs(spec, [on_cpu(v, v.dtype if isinstance(v, torch.Tensor) else dtype) for v in arguments])
@@ -107,6 +111,9 @@ compare("linear_int4", "no-bias", lambda s: s.linear_int4(2, 64, 256, 128, bias=
 
 compare("linear_int4", "float32-fused", lambda s: (*s.linear_int4(3, 70, 256, 128), torch.float32))
 compare("linear_int4", "float32-panels", lambda s: (*s.linear_int4(65, 40, 128, 128), torch.float32))
+
+for label, (build, geometry) in HYBRID_CASES.items():
+    compare(*label.split("-", 1), build, geometry)
 
 
 @case
@@ -206,9 +213,45 @@ def graph_replays_at_any_length(ops, s):
         assert_matches(replayed, "paged_attention", (q, k_cache, v_cache, current, scale))
 
 
+def replaying(ops, name, arguments, device):
+    """Ops whose op `name` replays what it launched for these arguments."""
+    out, replay = capture(lambda: getattr(ops, name)(*arguments), device)
+    return mock.Mock(**{name: lambda *_: (replay(), out)[1]})
+
+
+@case
+def graph_replays_with_any_slots(ops, s):
+    s, decodes = Samples(s.device, s.dtype, 2, 1, 16), [(1, 5), (1, 9)]
+    for name, arguments in [
+        ("causal_conv", s.causal_conv(decodes, 40)),
+        ("delta_rule", s.delta_rule(decodes)),
+    ]:
+        *inputs, state, slots, batch = arguments
+        replayed = replaying(ops, name, arguments, s.device)
+        slots.add_(1).remainder_(3)
+        batch.context_lens[1], state[int(slots[1])] = 1, torch.nan
+        assert_matches(replayed, name, (*inputs, state, slots, replace(batch, host_context_lens=(5, 1))))
+
+
+@case
+def graph_replays_with_any_experts(ops, s):
+    for name, weight in [("grouped_linear", s.normal(5, 8, 32)), ("grouped_linear_fp8", s.fp8(5, 8, 32))]:
+        arguments = s.grouped_linear(weight, 3, 2, False)
+        replayed = replaying(ops, name, arguments, s.device)
+        arguments[2].add_(2).remainder_(5)
+        assert_matches(replayed, name, arguments)
+
+
+@case
+def a_row_of_nan_chooses_experts_that_exist(ops, s):
+    assert ops.route(s.normal(1, 5) * torch.nan, 3)[1].tolist() == [[0, 1, 2]]
+
+
 @case
 def self_check_passes(ops, s):
-    checks = check_ops(ops, s.device, s.dtype, heads=2, kv_heads=1, head_dim=64)
+    # The interpreter would take minutes over the extra ops' samples, and has cases of its own for them.
+    names = [name for name in OP_NAMES if s.device.type == "cuda" or name not in EXTRA_OPS]
+    checks = check_ops(ops, s.device, s.dtype, heads=2, kv_heads=1, head_dim=64, names=names)
     assert {name: str(check) for name, check in checks.items() if not check.ok} == {}
 
 

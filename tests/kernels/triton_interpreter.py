@@ -6,6 +6,7 @@ Start it with TRITON_INTERPRET=1, which must be set before Triton is first impor
 import json
 import sys
 import traceback
+from collections import defaultdict
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,8 @@ from workbench_kernels import select_ops
 from workbench_kernels.triton import launch
 
 _run = launch.run
+# These update a recurrent state, so a program may write what it alone has read.
+IN_PLACE = {"conv_kernel", "delta_scan_kernel", "delta_chunk_kernel"}
 
 
 def watched_run(kernel, grid, *args, **options):
@@ -25,6 +28,7 @@ def watched_run(kernel, grid, *args, **options):
     storages = [arg.untyped_storage() for arg in args if isinstance(arg, torch.Tensor)]
     bounds = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
     read, written, stores = set(), set(), []
+    visits = defaultdict(lambda: defaultdict(list))  # buffer -> program -> addresses
 
     def watch(method, touched, mask_index):
         original = getattr(InterpreterBuilder, method)
@@ -36,6 +40,7 @@ def watched_run(kernel, grid, *args, **options):
                 inside = [(start, stop) for start, stop in bounds if start <= low and high < stop]
                 assert inside, "an access outside every argument"
                 touched.update(inside)
+                visits[inside[0]][self.grid_idx].append(addresses)
                 if touched is written:
                     stores.append(addresses)
             return original(self, *operands, **keywords)
@@ -47,7 +52,10 @@ def watched_run(kernel, grid, *args, **options):
     if 0 not in grid:
         addresses = np.sort(np.concatenate(stores))
         assert np.diff(addresses).all(), "an element has two writers"
-        assert read and not read & written, "a launch reads a buffer that it writes"
+        assert read and (kernel.__name__ in IN_PLACE or not read & written), "a launch reads what it writes"
+        for buffer in read & written:
+            shares = np.concatenate([np.unique(np.concatenate(own)) for own in visits[buffer].values()])
+            assert len(np.unique(shares)) == len(shares), "two programs share an element of a state"
 
 
 def main(dtype_name):

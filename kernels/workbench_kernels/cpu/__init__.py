@@ -16,8 +16,8 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
-    from workbench_kernels.cpu import attention, rowwise, sampling, target
-    from workbench_kernels.cpu.matmul import linear, linear_int4
+    from workbench_kernels.cpu import attention, delta, experts, rowwise, sampling, target
+    from workbench_kernels.cpu.matmul import grouped, linear, linear_int4
 
     choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
     # Logits are float32 whatever the activations are.
@@ -26,6 +26,9 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         return served | {
             "linear": (linear.half_linear, choice),
             "linear_int4": (linear_int4.half_linear_int4, choice),
+            "linear_fp8": (grouped.half_linear_fp8, choice),
+            "grouped_linear": (grouped.half_grouped_linear, choice),
+            "grouped_linear_fp8": (grouped.half_grouped_linear_fp8, choice),
         }
     functions = (
         linear.linear,
@@ -41,5 +44,13 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         rowwise.quick_gelu,
         rowwise.rotary,
         rowwise.write_kv,
+        delta.causal_conv,
+        delta.delta_rule,
+        delta.delta_rows,
+        experts.route,
+        experts.sum_experts,
+        grouped.grouped_linear,
+        grouped.linear_fp8,
+        grouped.grouped_linear_fp8,
     )
     return served | {function.__name__: (function, choice) for function in functions}

@@ -37,3 +37,12 @@ def head_view(name: str, tensor: Tensor, shape: tuple[int, int, int]) -> tuple[i
         if item_stride == 1:
             return tensor.data_ptr(), 4 * token_stride, 4 * head_stride
     raise refusal(name, tensor, f"{FLOAT32} on the CPU, with shape {tuple(shape)} and a contiguous last axis")
+
+
+def row_view(name: str, tensor: Tensor, shape: tuple[int, int]) -> tuple[int, int]:
+    """The address of a [tokens, width] view, and its token stride in bytes."""
+    if tensor.dtype is FLOAT32 and tensor.shape == shape and tensor.is_cpu:
+        token_stride, item_stride = tensor.stride()
+        if item_stride == 1 or shape[1] == 1:
+            return tensor.data_ptr(), 4 * token_stride
+    raise refusal(name, tensor, f"{FLOAT32} on the CPU, with shape {tuple(shape)} and a contiguous last axis")

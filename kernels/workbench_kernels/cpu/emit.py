@@ -72,9 +72,9 @@ class Emitter:
         raw = self.load_as(FLOATS if dtype == "float32" else ir.VectorType(I16, LANES), address, mask)
         if dtype == "bfloat16":
             return self.builder.bitcast(self.builder.shl(self.builder.zext(raw, INTS), ints(16)), FLOATS)
-        return self._widen_float16(raw) if dtype == "float16" else raw
+        return self.widen_float16(raw) if dtype == "float16" else raw
 
-    def _widen_float16(self, raw: Value) -> Value:
+    def widen_float16(self, raw: Value) -> Value:
         b = self.builder
         if CONVERTS_FLOAT16:
             return b.fpext(b.bitcast(raw, ir.VectorType(ir.HalfType(), LANES)), FLOATS)

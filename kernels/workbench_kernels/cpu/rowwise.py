@@ -23,7 +23,7 @@ from workbench_kernels.cpu.vectors import (
 _TASK_ITEMS = 1 << 15
 
 
-def _split(tokens: int, width: int) -> tuple[int, int, int]:
+def split_tokens(tokens: int, width: int) -> tuple[int, int, int]:
     """The number of tasks, the tokens of each, and `tokens`: how every launch here begins."""
     share = _TASK_ITEMS // (width + 1) + 1
     return -(-tokens // share), share, tokens
@@ -63,7 +63,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, zero_centred: bool = False) 
         source = 1, x.data_ptr(), 4 * width, 0
     out, weights = x.new_empty(x.shape), address("weight", weight, (width,))
     _rms_norm(
-        *_split(x.numel() // width, width), width, out.data_ptr(), 0, 0, *source,
+        *split_tokens(x.numel() // width, width), width, out.data_ptr(), 0, 0, *source,
         0, 0, 0, weights, zero_centred, eps,
     )  # fmt: skip
     return out
@@ -73,7 +73,7 @@ def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tenso
     tokens, heads, width = x.shape
     shape, out = (tokens, heads, width), x.new_empty(x.shape)
     _rms_norm(
-        *_split(tokens * heads, width), width, out.data_ptr(), 0, 0, heads, *head_view("x", x, shape),
+        *split_tokens(tokens * heads, width), width, out.data_ptr(), 0, 0, heads, *head_view("x", x, shape),
         *head_view("gate", gate, shape), address("weight", weight, (width,)), 0, eps,
     )  # fmt: skip
     return out
@@ -88,7 +88,7 @@ def add_rms_norm(
         raise refusal("residual", residual, f"shape {tuple(shape)}")
     out, total = torch.empty_like(x), torch.empty_like(x)
     _rms_norm(
-        *_split(tokens, width), width, out.data_ptr(), total.data_ptr(), residual.data_ptr(),
+        *split_tokens(tokens, width), width, out.data_ptr(), total.data_ptr(), residual.data_ptr(),
         1, x.data_ptr(), 4 * width, 0, 0, 0, 0, address("weight", weight, (width,)), zero_centred, eps,
     )  # fmt: skip
     return out, total
@@ -118,7 +118,9 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     x = packed("x", x)
     width, out = x.shape[-1], torch.empty_like(x)
     weights, biases = address("weight", weight, (width,)), address("bias", bias, (width,))
-    _layer_norm(*_split(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), weights, biases, eps)
+    _layer_norm(
+        *split_tokens(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), weights, biases, eps
+    )
     return out
 
 
@@ -143,14 +145,14 @@ def silu_and_mul(x: Tensor) -> Tensor:
     if both % 2:
         raise refusal("x", x, "an even width")
     out = x.new_empty(tokens, both // 2)
-    _sigmoid_gate(*_split(tokens, both), both // 2, out.data_ptr(), x.data_ptr(), 1, 1.0)
+    _sigmoid_gate(*split_tokens(tokens, both), both // 2, out.data_ptr(), x.data_ptr(), 1, 1.0)
     return out
 
 
 def quick_gelu(x: Tensor) -> Tensor:
     x = packed("x", x)
     width, out = x.shape[-1], torch.empty_like(x)
-    _sigmoid_gate(*_split(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), 0, 1.702)
+    _sigmoid_gate(*split_tokens(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), 0, 1.702)
     return out
 
 
@@ -170,7 +172,7 @@ def sigmoid_mul(x: Tensor, gate: Tensor) -> Tensor:
     tokens, heads, width = x.shape
     shape, out = (tokens, heads, width), x.new_empty(x.shape)
     sources = *head_view("x", x, shape), *head_view("gate", gate, shape)
-    _sigmoid_mul(*_split(tokens, heads * width), heads, width, out.data_ptr(), *sources)
+    _sigmoid_mul(*split_tokens(tokens, heads * width), heads, width, out.data_ptr(), *sources)
     return out
 
 
@@ -206,7 +208,7 @@ def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     queries, keys = head_view("q", q, (tokens, heads, dim)), head_view("k", k, (tokens, kv_heads, dim))
     q_out, k_out = q.new_empty(tokens, heads, dim), q.new_empty(tokens, kv_heads, dim)
     _rotary(
-        *_split(tokens, heads * dim), heads, kv_heads, dim, half,
+        *split_tokens(tokens, heads * dim), heads, kv_heads, dim, half,
         address("cos", cos, (tokens, half)), address("sin", sin, (tokens, half)),
         q_out.data_ptr(), *queries, k_out.data_ptr(), *keys,
     )  # fmt: skip
@@ -233,7 +235,8 @@ def write_kv(k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tens
     (tokens, heads, dim), pages = k.shape, k_cache.shape[0]
     shape, cache_shape = (tokens, heads, dim), (pages, heads, PAGE_SIZE, dim)
     if _write_kv(
-        *_split(tokens, heads * dim), pages, heads, dim, address("slots", slots, (tokens,), torch.int64),
+        *split_tokens(tokens, heads * dim), pages, heads, dim,
+        address("slots", slots, (tokens,), torch.int64),
         address("k_cache", k_cache, cache_shape), *head_view("k", k, shape),
         address("v_cache", v_cache, cache_shape), *head_view("v", v, shape),
     ):  # fmt: skip

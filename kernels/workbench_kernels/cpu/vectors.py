@@ -99,15 +99,33 @@ def store(emit: Emitter, address: Value, index: Value, value: Value) -> None:
     emit.store(emit.offset(address, index, 4), value)
 
 
+def _whole_or_masked(emit: Emitter, index: Value, end: Value, access: Callable[[Value], object]) -> None:
+    """Only AVX-512 masks for free. On AMD's AVX2 a masked store takes many times as long as a plain one."""
+    count = emit.builder.sub(end, index)
+    if LANES == 16:
+        access(emit.mask(count))
+        return
+    with emit.builder.if_else(emit.builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (
+        whole,
+        edge,
+    ):
+        with whole:
+            access(None)
+        with edge:
+            access(emit.mask(count))
+
+
 @primitive(VECTOR, INT, INT, INT)
 def load_within(emit: Emitter, address: Value, index: Value, end: Value) -> Value:
     """Items from `end` on are not read, and come as zeros."""
-    return emit.load(emit.offset(address, index, 4), emit.mask(emit.builder.sub(end, index)))
+    result, at = cgutils.alloca_once(emit.builder, FLOATS), emit.offset(address, index, 4)
+    _whole_or_masked(emit, index, end, lambda mask: emit.builder.store(emit.load(at, mask), result))
+    return emit.builder.load(result)
 
 
 @primitive(NOTHING, INT, INT, INT, VECTOR)
 def store_within(emit: Emitter, address: Value, index: Value, end: Value, value: Value) -> None:
-    emit.store(emit.offset(address, index, 4), value, emit.mask(emit.builder.sub(end, index)))
+    _whole_or_masked(emit, index, end, lambda mask: emit.store(emit.offset(address, index, 4), value, mask))
 
 
 @primitive(VECTOR, INT, VECTOR, VECTOR)
@@ -119,6 +137,12 @@ def first_lanes(emit: Emitter, count: Value, these: Value, others: Value) -> Val
 @primitive(VECTOR, VECTOR, VECTOR)
 def maximum(emit: Emitter, a: Value, b: Value) -> Value:
     return emit.maximum(a, b)
+
+
+@primitive(VECTOR, VECTOR, VECTOR, VECTOR)
+def fma(emit: Emitter, a: Value, b: Value, c: Value) -> Value:
+    """a * b + c."""
+    return emit.fma(a, b, c)
 
 
 @primitive(VECTOR, VECTOR)
@@ -160,6 +184,16 @@ def read_int32(emit: Emitter, address: Value, index: Value) -> Value:
 @primitive(INT, INT, INT)
 def read_int64(emit: Emitter, address: Value, index: Value) -> Value:
     return emit.builder.load(emit.pointer(emit.offset(address, index, 8), I64))
+
+
+@primitive(NOTHING, INT, INT, INT)
+def write_int32(emit: Emitter, address: Value, index: Value, value: Value) -> None:
+    emit.builder.store(emit.builder.trunc(value, I32), emit.pointer(emit.offset(address, index, 4), I32))
+
+
+@primitive(NOTHING, INT, INT, INT)
+def write_int64(emit: Emitter, address: Value, index: Value, value: Value) -> None:
+    emit.builder.store(value, emit.pointer(emit.offset(address, index, 8), I64))
 
 
 @primitive(NOTHING, INT)

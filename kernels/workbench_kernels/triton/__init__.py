@@ -11,7 +11,20 @@ import triton
 import triton.language as tl
 
 from workbench_kernels.contract import Choice
-from workbench_kernels.triton import activations, attention, cache, linear_int4, norms, rotary, rows, sampling
+from workbench_kernels.triton import (
+    activations,
+    attention,
+    cache,
+    delta,
+    experts,
+    gates,
+    grouped,
+    linear_int4,
+    norms,
+    rotary,
+    rows,
+    sampling,
+)
 from workbench_kernels.triton.tiles import OLDEST_CARD, tiles_for
 
 if TYPE_CHECKING:
@@ -30,8 +43,29 @@ _SERVED: dict[str, tuple[Callable[..., Any], str]] = {
     "linear_int4": (linear_int4.linear_int4, "widened in registers, or for many tokens in panels for cuBLAS"),
     "penalise": (sampling.penalise, "every row in one launch, from counts on the device"),
     "draw": (sampling.draw, "every row at once, with no sort"),
+    "sigmoid_mul": (gates.sigmoid_mul, "one pass, in float32"),
+    "gated_rms_norm": (gates.gated_rms_norm, "norm and gate in one pass"),
+    "causal_conv": (delta.causal_conv, "convolution, SiLU and state in one launch"),
+    "delta_rule": (
+        delta.delta_rule,
+        "the state stays in registers from a sequence's first token to its last",
+    ),
+    "delta_rows": (delta.delta_rows, "one backward scan for each query and head"),
+    "route": (experts.route, "every token in one launch, with no sort"),
+    "grouped_linear": (grouped.grouped_linear, "reads only the chosen experts"),
+    "sum_experts": (experts.sum_experts, "the chosen and the shared experts in one pass"),
+    "linear_fp8": (grouped.linear_fp8, "widened in registers"),
+    "grouped_linear_fp8": (grouped.grouped_linear, "reads only the chosen experts, widened in registers"),
 }
-_TILED = ("paged_attention", "attention_rows", "linear_int4")
+_TILED = (
+    "paged_attention",
+    "attention_rows",
+    "linear_int4",
+    "delta_rule",
+    "grouped_linear",
+    "linear_fp8",
+    "grouped_linear_fp8",
+)
 _SDPA_PREFILL = (
     "split-KV decode; prefill by torch's float16 SDPA, as Triton uses no tensor cores on this card"
 )

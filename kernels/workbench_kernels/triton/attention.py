@@ -194,7 +194,7 @@ def paged_attention(
     q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float, *, tiles: Tiles
 ) -> Tensor:
     tokens, heads, head_dim = q.shape
-    kv_heads = k_cache.shape[1]
+    kv_heads, tiles = k_cache.shape[1], tiles.for_head(head_dim)
     group = heads // kv_heads
     table, decodes = batch.block_table, batch.num_decodes
     sequences, pages = table.shape
@@ -207,13 +207,14 @@ def paged_attention(
     tuning = {"num_stages": tiles.stages, "maxnreg": 255}
 
     if decodes:
+        warps = 8 if head_dim > 128 and q.dtype == torch.float32 else 4  # four would spill registers
         spans = _most_spans(pages * PAGE_SIZE)
         means = q.new_empty((decodes, heads, spans, head_dim), dtype=torch.float32)
         log_masses = q.new_empty((decodes, heads, spans), dtype=torch.float32)
         launch.run(
             decode_kernel, (decodes, kv_heads, spans),
             q, k_cache, v_cache, means, log_masses, table, batch.context_lens, *shared,
-            ROWS=max(tiles.few_rows, launch.padded(group)), num_warps=4, **tuning, **sizes,
+            ROWS=max(tiles.few_rows, launch.padded(group)), num_warps=warps, **tuning, **sizes,
         )  # fmt: skip
         launch.run(merge_kernel, (decodes, heads), means, log_masses, out, batch.context_lens, spans, **sizes)
     if (rows := tiles.prefill_rows) is None:

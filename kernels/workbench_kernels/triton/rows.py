@@ -43,11 +43,13 @@ def attention_rows(
     tokens, heads, head_dim = q.shape
     kv_heads = k_cache.shape[1]
     group, rows = heads // kv_heads, tiles.few_rows
+    keys = _KEYS if head_dim <= 128 else _KEYS // 2
     scores = q.new_empty((tokens, heads, length), dtype=torch.float32)
     launch.run(
-        scores_kernel, (launch.tiles(tokens * group, rows), launch.tiles(length, _KEYS), kv_heads),
+        scores_kernel, (launch.tiles(tokens * group, rows), launch.tiles(length, keys), kv_heads),
         q, k_cache, pages, indices, scores, tokens, length, group,
         *q.stride()[:2], *k_cache.stride()[:3], scale,
-        HEAD_DIM=head_dim, COLUMNS=max(16, launch.padded(head_dim)), ROWS=rows, KEYS=_KEYS,
+        HEAD_DIM=head_dim, COLUMNS=max(16, launch.padded(head_dim)), ROWS=rows, KEYS=keys,
+        num_warps=8 if head_dim > 128 else 4,
     )  # fmt: skip
     return scores.softmax(-1)

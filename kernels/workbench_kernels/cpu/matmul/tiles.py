@@ -29,7 +29,7 @@ def clamped_rows(emit: Emitter, address: Value, stride: Value, rows: Value, coun
     return [emit.offset(address, emit.smaller(I64(row), last), stride) for row in range(count)]
 
 
-def _dot_products(
+def dot_products(
     emit: Emitter, dtype: str, xs: list[Value], ws: list[Value], depth: Value, ahead: Value, pace: Value
 ) -> list[Value]:
     """For each address in `xs`, its products with those in `ws`, in one short vector."""
@@ -83,7 +83,7 @@ def dot_tile(dtype: str) -> Any:
         for count in range(1, DOT_ROWS + 1):
             with b.if_then(b.icmp_signed("==", rows, I64(count))):
                 xs = [emit.offset(x, row, x_stride) for row in range(count)]
-                for row, value in enumerate(_dot_products(emit, dtype, xs, ws, depth, ahead, pace)):
+                for row, value in enumerate(dot_products(emit, dtype, xs, ws, depth, ahead, pace)):
                     b.store(value, b.gep(sums, [I64(row)]))
         with cgutils.for_range(b, rows) as loop:
             value = b.load(b.gep(sums, [loop.index]))

@@ -1,0 +1,182 @@
+"""Products in which each row chooses its expert. A dense FP8 product is the case of a single expert."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from torch import Tensor
+
+from workbench_kernels.cpu.checks import address, packed, refusal, row_view
+from workbench_kernels.cpu.emit import F32, I64, ITEM_BYTES, Emitter, Value
+from workbench_kernels.cpu.launch import Kernel, even_share
+from workbench_kernels.cpu.matmul import fp8_tiles, panels
+from workbench_kernels.cpu.matmul.tiles import CACHE_LINE, DOT_COLUMNS, DOT_ROWS, add_to_row, dot_products
+from workbench_kernels.cpu.target import LANES
+from workbench_kernels.cpu.vectors import (
+    INT,
+    NOTHING,
+    load_within,
+    primitive,
+    read_int32,
+    splat,
+    stack_floats,
+    store_within,
+    write_int64,
+)
+from workbench_kernels.fp8 import Fp8Matrix
+
+_TASK_BYTES = 1 << 18  # of weights, which stay in the second-level cache while the expert's rows pass by
+_AHEAD = 2048  # bytes
+_PANEL_TOKENS = 24  # from here on, `panels` is quicker for FP8
+
+# For each row of a tile, the address of its inputs and that of its results.
+_new_table = stack_floats(4 * DOT_ROWS)
+
+
+def _gathered_tile(dtype: str) -> Any:
+    """The primitive that adds the products of the table's rows with `columns` outputs, `gap` apart."""
+
+    @primitive(NOTHING, *[INT] * 10)
+    def tile(emit: Emitter, *arguments: Value) -> None:
+        table, rows, weight, column, gap, columns, inputs, scales, height, width = arguments
+        b = emit.builder
+
+        def entry(row: Value | int, byte: int) -> Value:
+            return b.load(emit.pointer(emit.offset(emit.offset(table, row, 16), byte), I64))
+
+        last = b.sub(columns, I64(1))
+        outputs = [emit.offset(column, emit.smaller(I64(i), last), gap) for i in range(DOT_COLUMNS)]
+        ws = [emit.offset(weight, b.mul(output, inputs), ITEM_BYTES.get(dtype, 1)) for output in outputs]
+        sums = cgutils.alloca_once(b, ir.VectorType(F32, 4), size=DOT_ROWS)
+        for count in range(1, DOT_ROWS + 1):
+            with b.if_then(b.icmp_signed("==", rows, I64(count))):
+                xs = [entry(row, 0) for row in range(count)]
+                if dtype == "fp8":
+                    bands = [fp8_tiles.scale_row(emit, scales, n, inputs, height, width) for n in outputs]
+                    values = fp8_tiles.dot_products(emit, xs, ws, bands, inputs, width, _AHEAD)
+                else:
+                    values = dot_products(emit, dtype, xs, ws, inputs, I64(_AHEAD), I64(CACHE_LINE))
+                for row, value in enumerate(values):
+                    b.store(value, b.gep(sums, [I64(row)]))
+        with cgutils.for_range(b, rows) as loop:
+            target, value = emit.offset(entry(loop.index, 8), column, 4), b.load(b.gep(sums, [loop.index]))
+            add_to_row(emit, target, b.mul(gap, I64(4)), columns, value)
+
+    return tile
+
+
+def _kernel_for(dtype: str) -> Kernel:
+    tile, size = _gathered_tile(dtype), ITEM_BYTES.get(dtype, 1)
+
+    def multiply(arguments: Any, task: int) -> int:
+        """A stripe of one expert's outputs, for all the rows that chose it."""
+        out, x, x_stride, repeats, bias, chosen, rows, experts, outputs, inputs, columns = arguments[0][:11]
+        weight, scales, height, width = arguments[0][11:]
+        stripes = -(-outputs // columns)
+        expert, left = task // stripes, task % stripes * columns
+        right = min(left + columns, outputs)
+        for row in range(rows if chosen and task == 0 else 0):
+            if not 0 <= read_int32(chosen, row) < experts:
+                return 1
+        if rows < experts:  # The tasks then go by row, and an expert is served by the first that chose it.
+            leader, expert = expert, read_int32(chosen, expert)
+            for row in range(leader):
+                if read_int32(chosen, row) == expert:
+                    return 0
+            if not 0 <= expert < experts:
+                return 1
+        weight += size * expert * outputs * inputs
+        scales += 4 * expert * -(-outputs // height) * -(-inputs // width)
+        # Memory serves a few long streams best, so a tile's columns lie `gap` apart.
+        table, count, gap = _new_table(), 0, -(-(right - left) // DOT_COLUMNS)
+        for row in range(rows):
+            if not chosen or read_int32(chosen, row) == expert:
+                target = out + 4 * row * outputs
+                write_int64(table, 2 * count, x + row // repeats * x_stride)
+                write_int64(table, 2 * count + 1, target)
+                count += 1
+                for column in range(left, right, LANES):
+                    store_within(
+                        target, column, right, load_within(bias, column, right) if bias else splat(0.0)
+                    )
+            if count == DOT_ROWS or (count and row == rows - 1):
+                for column in range(left, left + gap):
+                    across = -(-(right - column) // gap)
+                    tile(table, count, weight, column, gap, across, inputs, scales, height, width)
+                count = 0
+        return 0
+
+    multiply.__name__ = f"multiply_grouped_{dtype}"  # a cache file each
+    return Kernel(multiply, "q" * 15)
+
+
+_KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES} | {
+    torch.uint8: _kernel_for("fp8")
+}
+_FP8_PANELS = panels.PanelProduct("fp8", fp8_tiles.read)
+
+
+def _fp8_addresses(weight: Fp8Matrix, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
+    codes = address("codes", weight.codes, shape, torch.uint8)
+    return codes, address("scales", weight.scales, weight.scales.shape), *weight.block
+
+
+def _multiply(
+    x: Tensor, stored: Tensor, weight: tuple[int, int, int, int], bias: int, experts: Tensor | None
+) -> Tensor:
+    (tokens, inputs), outputs = x.shape, stored.shape[-2]
+    rows, chosen, count = tokens, 0, 1
+    if experts is not None:
+        rows, count = experts.numel(), stored.shape[0]
+        chosen = address("experts", experts, experts.shape, torch.int32)
+        if tokens not in (rows, experts.shape[0]):
+            raise refusal("x", x, f"{experts.shape[0]} or {rows} rows")
+    out = x.new_empty(rows, outputs)
+    if rows and outputs:
+        columns = even_share(outputs, _TASK_BYTES // (inputs * stored.itemsize + 1) + 1, 4 * DOT_COLUMNS)
+        if _KERNELS[stored.dtype](
+            min(rows, count) * -(-outputs // columns), out.data_ptr(), *row_view("x", x, (tokens, inputs)),
+            rows // tokens, bias, chosen, rows, count, outputs, inputs, columns, *weight,
+        ):  # fmt: skip
+            raise IndexError(f"An expert's number is outside 0 to {count - 1}.")
+    return out
+
+
+def grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    if weight.dtype not in _KERNELS or not weight.is_floating_point():
+        raise refusal("weight", weight, "float32, bfloat16 or float16")
+    weights = address("weight", weight, (*weight.shape[:2], x.shape[1]), weight.dtype)
+    return _multiply(x, weight, (weights, 0, 1, 1), 0, experts)
+
+
+def grouped_linear_fp8(x: Tensor, weight: Fp8Matrix, experts: Tensor) -> Tensor:
+    return _multiply(x, weight.codes, _fp8_addresses(weight, (*weight.shape[:2], x.shape[1])), 0, experts)
+
+
+def linear_fp8(
+    x: Tensor, weight: Fp8Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """x is float32, so the result is too, with or without `out_dtype`."""
+    (tokens, inputs), outputs = x.shape, weight.shape[0]
+    codes, scales, height, width = addresses = _fp8_addresses(weight, (outputs, inputs))
+    biases = 0 if bias is None else address("bias", bias, (outputs,))
+    if tokens >= _PANEL_TOKENS and panels.serves(inputs):
+        out = x.new_empty(tokens, outputs)
+        return _FP8_PANELS(out, packed("x", x), biases, (codes, scales, 256 * height + width))
+    return _multiply(x, weight.codes, addresses, biases, None)
+
+
+def half_linear_fp8(
+    x: Tensor, weight: Fp8Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """For half-precision activations: compute in float32 and round at most once."""
+    return linear_fp8(x.float(), weight, None if bias is None else bias.float()).to(out_dtype or x.dtype)
+
+
+def half_grouped_linear(x: Tensor, weight: Tensor, experts: Tensor) -> Tensor:
+    return grouped_linear(x.float(), weight, experts).to(x.dtype)
+
+
+def half_grouped_linear_fp8(x: Tensor, weight: Fp8Matrix, experts: Tensor) -> Tensor:
+    return grouped_linear_fp8(x.float(), weight, experts).to(x.dtype)

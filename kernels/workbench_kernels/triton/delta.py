@@ -4,6 +4,8 @@ A program owns a part of one sequence's state, which it reads first and writes l
 read on the device, so a CUDA graph replays with any of them.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -207,7 +209,7 @@ def delta_rule(
     (_, heads, value_dim), (_, key_heads, key_dim) = v.shape, k.shape
     out, strips = v.new_empty(v.shape), launch.tiles(value_dim, _STRIP)
     scanned = batch.num_decodes if tiles.delta_chunks else len(batch.context_lens)
-    shared = (
+    shared: tuple[Any, ...] = (
         q, k, v, a, b, a_log, dt_bias, state, out, slots, batch.query_starts, batch.context_lens,
         heads // key_heads, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], a.stride(0), b.stride(0),
     )  # fmt: skip

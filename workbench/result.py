@@ -21,6 +21,7 @@ from workbench.inspect.compare.verify_report import Verification
 from workbench.inspect.edits.rerun import control, follow_up, rerun
 from workbench.inspect.edits.scan import Scan, scan
 from workbench.inspect.gradients.objective import Objective
+from workbench.inspect.gradients.saliency import Saliency, saliency
 from workbench.inspect.gradients.tensors import gradients
 from workbench.inspect.layout import Layout, backdrops, layout_of
 from workbench.inspect.selection import Selection, layer_or_layers, media_of, select_media
@@ -172,6 +173,22 @@ class Result:
         word or index is the prompt's, and the query is that token's own.
         """
         return attention(self._run, token, layers, heads, method, of)
+
+    @layer_or_layers
+    def saliency(
+        self,
+        token: TextTokens = None,
+        layers: Selection = None,
+        *,
+        method: str | None = None,
+        against: str | None = None,
+    ) -> Saliency:
+        """What a word of the answer, a box, a token, a slice, or all of it depended on in the pictures.
+
+        `method` is "paths", "gradient_activation" or "gradient_attention": see docs/gradients.md. The default
+        is the first, or the second if `against` names another answer to tell this one from.
+        """
+        return saliency(self._run, token, layers, method, against)
 
     @layer_or_layers
     def patch_attention(

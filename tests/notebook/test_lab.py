@@ -104,6 +104,10 @@ def test_hover_click_and_choose_a_head(page, shapes):
     assert tokens.nth(7).evaluate(enter) == "7,,,0,0"
 
     tokens.nth(6).click()
+    explorer.get_by_label("Map").select_option("paths")
+    expect(explorer.locator(".wbx-caption")).to_contain_text("Saliency")
+    assert_draws(explorer, "6,,,0,0", result.saliency(6))
+    explorer.get_by_label("Map").select_option("")
     explorer.get_by_label("Layer").select_option("1")
     explorer.get_by_label("Head").select_option("2")
     assert_draws(explorer, "6,1,2,0,0", result.attention(6, 1, 2, method="raw"))

@@ -137,6 +137,14 @@ def test_attention_looks_into_the_last_answer_or_a_named_one(shell):
     torch.testing.assert_close(looked.weights, result.attention(-2, [0, 1], 3).weights)
 
 
+def test_saliency_explains_the_last_answer(shell):
+    result = run(shell, f"%%wb_ask $picture\n{PROMPT}")
+    made = run(shell, f"%wb_saliency {SHAPE.kind} --method gradient_attention --layers 1-2")
+    torch.testing.assert_close(
+        made.grid, result.saliency(SHAPE.kind, [1, 2], method="gradient_attention").grid
+    )
+
+
 def test_load_binds_the_model_and_does_not_load_it_twice(shell):
     first = run(shell, "%wb_load shapes --max-model-len 512")
     assert shell.user_ns["llm"] is first is run(shell, "%wb_load shapes --max-model-len 512")

@@ -57,6 +57,14 @@ def test_later_turns_carry_the_conversation_and_only_new_files(qwen, tab):
     assert second.result.text == expected.text
 
 
+def test_a_saliency_map_is_shown_and_repeated_in_python(shapes, tab):
+    answer = ask(tab, shapes, "What color is the circle?", max_pixels="112x112")
+    tab.show_attention(answer.key, 0, {"method": "saliency"})
+    assert "Saliency for" in views.viewer(tab)
+    copied, expected = run_script(shapes, tab)["a"], answer.result.saliency(0)
+    assert (copied.grid - expected.grid).abs().max() < 1e-5
+
+
 def test_an_earlier_box_goes_back_in_as_it_came_out(shapes, tmp_path):
     example = examples_for(shapes._runtime.family, tmp_path)[0]
     tab = Tab([example.file])

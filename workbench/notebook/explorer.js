@@ -108,11 +108,17 @@ function render({ model, el }) {
   const canvas = canvasOf(1, 1, "wbx-map");
   const caption = element("div", "wbx-caption wbx-muted");
   const facts = element("div", "wbx-facts");
+  const methods = answer.saliencyMethods.map((name) => new Option(`saliency: ${name}`, name));
+  const kind = element("select", "", new Option("attention", ""), ...methods);
+  kind.setAttribute("aria-label", "Map");
+  kind.onchange = () => choose({ saliency: kind.value || null });
+  const headSelector = selector("head", "Head", numbered(answer.heads), true);
   const controls = element(
     "div",
     "wbx-controls",
+    element("label", "", "Map", kind),
     selector("layer", "Layer", numbered(answer.layers), true),
-    selector("head", "Head", numbered(answer.heads), true),
+    headSelector,
     ...(answer.media.length > 1 ? [selector("media", "Picture", answer.media, false)] : []),
   );
   const side = element(
@@ -149,7 +155,12 @@ function render({ model, el }) {
     const [layer, head, row] = [model.get("layer"), model.get("head"), shown % answer.pageTokens];
     const wanted = [model.get("media"), Math.floor(shown / answer.pageTokens), layer, head];
     const arrived = String(maps.view) === String(wanted) && picture.media === wanted[0];
-    const ready = arrived && !maps.error && backdrop?.picture === picture;
+    const [method, saliency] = [model.get("saliency"), model.get("_saliency_map")];
+    const saliencyArrived = String(saliency.view) === String([wanted[0], choice.index, layer, method]);
+    const error = (arrived && maps.error) || (saliencyArrived && saliency.error);
+    const ready = arrived && (!method || saliencyArrived) && !error && backdrop?.picture === picture;
+    kind.value = method ?? "";
+    headSelector.lastChild.disabled = Boolean(method);
     spans.forEach((span, place) => {
       span.classList.toggle("wbx-shown", place === shown);
       span.classList.toggle("wbx-kept", answer.tokens[place].index === model.get("token"));
@@ -164,10 +175,11 @@ function render({ model, el }) {
     root.dataset.shown = ready ? [choice.index, layer, head, wanted[0], backdrop.frame] : "";
     root.classList.toggle("wbx-waiting", !ready);
     if (!ready) {
-      caption.textContent = (arrived && maps.error) || "Waiting for the kernel…";
+      const needsClick = method && choice.index !== model.get("token");
+      caption.textContent = error || (needsClick ? "Click the token for its saliency map." : "Waiting for the kernel…");
       return;
     }
-    const [[width, height], [rows, cols]] = [picture.size, maps.grid];
+    const [[width, height], [rows, cols]] = [picture.size, (method ? saliency : maps).grid];
     const zoom = CANVAS_SIDE / Math.max(width, height);
     Object.assign(canvas, { width: Math.ceil(width * zoom), height: Math.ceil(height * zoom) });
     const pen = canvas.getContext("2d");
@@ -175,14 +187,16 @@ function render({ model, el }) {
     pen.drawImage(backdrop.image, 0, 0, canvas.width, canvas.height);
     pen.filter = "none";
     const part = (view, index, length) => bytes(view).subarray(index * length, (index + 1) * length);
-    const levels = part(maps.levels, row * picture.frames.length + backdrop.frame, rows * cols);
-    drawHeat(pen, levels, maps.grid, [picture.extent[0] / width, picture.extent[1] / height], ramp);
+    const levels = method
+      ? part(saliency.levels, backdrop.frame, rows * cols)
+      : part(maps.levels, row * picture.frames.length + backdrop.frame, rows * cols);
+    drawHeat(pen, levels, [rows, cols], [picture.extent[0] / width, picture.extent[1] / height], ramp);
     drawBoxes(pen, picture.boxes, zoom);
     drawHeads(part(maps.headLevels, row, answer.layers * answer.heads));
     const chosen = `layer ${layer ?? "mean"}, head ${head ?? "mean"}`;
-    const method = layer === null && head === null ? "Contrast with a generic prompt" : `Raw attention of ${chosen}`;
+    const attention = layer === null && head === null ? "Contrast with a generic prompt" : `Raw attention of ${chosen}`;
     const merged = rows * cols < maps.fullGrid[0] * maps.fullGrid[1] ? `, merged from ${maps.fullGrid.join("×")}` : "";
-    caption.textContent = `${method} · ${rows}×${cols} cells${merged}`;
+    caption.textContent = `${method ? `Saliency: ${saliency.legend}` : attention} · ${rows}×${cols} cells${merged}`;
   }
 
   async function loadFrame() {
@@ -199,7 +213,7 @@ function render({ model, el }) {
     draw();
   }
 
-  for (const name of ["_maps", "layer", "head", "media"]) model.on(`change:${name}`, draw);
+  for (const name of ["_maps", "_saliency_map", "saliency", "layer", "head", "media"]) model.on(`change:${name}`, draw);
   for (const name of ["_picture", "frame"]) model.on(`change:${name}`, loadFrame);
   model.on("change:token", () => show(placeOf(model.get("token"))));
   loadFrame();

@@ -11,10 +11,11 @@ import traitlets
 from markupsafe import Markup
 from torch import Tensor
 
-from workbench.checks import check_int
+from workbench.checks import check_int, check_names
 from workbench.errors import EngineError, InputError
 from workbench.inspect.attention.answer_maps import AnswerMaps, answer_maps
 from workbench.inspect.edits.interventions import run_of
+from workbench.inspect.gradients.saliency import METHODS, Saliency
 from workbench.inspect.layout import backdrops
 from workbench.inspect.overlay import shrunk, step_names
 from workbench.inspect.selection import Selection, select
@@ -34,7 +35,10 @@ _SHEET_SIDE = 2000  # a video's frames together have no more pixels than a squar
 
 
 class Explorer(Still, anywidget.AnyWidget):
-    """`token`, `layer`, `head`, `media` and `frame` follow the controls, and can be set. None is all."""
+    """`token`, `layer`, `head`, `media` and `frame` follow the controls, and can be set. None is all.
+
+    `saliency` is a method of `Result.saliency`, whose map of `token` then takes the place of attention.
+    """
 
     _esm = Path(__file__).with_name("explorer.js").read_text(encoding="utf-8")
     _css = Path(__file__).with_name("explorer.css").read_text(encoding="utf-8")
@@ -44,10 +48,12 @@ class Explorer(Still, anywidget.AnyWidget):
     head = traitlets.Int(None, allow_none=True).tag(sync=True)
     media = traitlets.Int(0).tag(sync=True)
     frame = traitlets.Int(0).tag(sync=True)
+    saliency = traitlets.Unicode(None, allow_none=True).tag(sync=True)
     _page = traitlets.Int(0).tag(sync=True)
     _answer = traitlets.Dict().tag(sync=True)
     _picture = traitlets.Dict().tag(sync=True)
     _maps = traitlets.Dict().tag(sync=True)
+    _saliency_map = traitlets.Dict().tag(sync=True)
 
     def __init__(self, result: Result, token: str | int | None, tokens: Selection) -> None:
         self._result, self._run = result, run_of(result, "What explore() was given")
@@ -69,12 +75,14 @@ class Explorer(Still, anywidget.AnyWidget):
             "layers": spec.layers,
             "heads": spec.most_heads,
             "media": [f"{span.visual.kind} {index}" for index, span in enumerate(run.prompt.spans)],
+            "saliencyMethods": list(METHODS),
             "ramp": heat._COLORS.round().astype(np.uint8).tobytes(),
         }
         maps, picture = self._pack(0, page, None, None), self._backdrop(0)
         super().__init__(token=start, _page=page, _answer=answer, _picture=picture, _maps=maps)
         self.observe(self._refresh, ["layer", "head", "media", "_page"])
         self.observe(self._turn_page, "token")
+        self.observe(self._refresh_saliency, ["saliency", "token", "layer", "media"])
 
     def __repr__(self) -> str:
         return f"Explorer({self._result.text!r})"
@@ -97,6 +105,11 @@ class Explorer(Still, anywidget.AnyWidget):
         }
         count = counts[name]
         return None if value is None else check_int(name, value, -count, count - 1) % count
+
+    @traitlets.validate("saliency")
+    def _check_saliency(self, proposal: Any) -> str | None:
+        check_names("saliency method", [] if proposal["value"] is None else [proposal["value"]], METHODS)
+        return proposal["value"]
 
     def _start(self, token: str | int | None) -> int:
         """By default the first token that is a word or a number, rather than markup."""
@@ -124,6 +137,27 @@ class Explorer(Still, anywidget.AnyWidget):
             self._maps = maps
             if change["name"] == "media":
                 self.frame, self._picture = 0, self._backdrop(self.media)
+
+    def _refresh_saliency(self, _: Any) -> None:
+        """Each token needs a backward pass of its own, so only the token that was clicked gets a map."""
+        if self.saliency is None:
+            return
+        view = {"view": [self.media, self.token, self.layer, self.saliency]}
+        try:
+            made = self._saliency()
+        except (InputError, EngineError) as error:
+            self._saliency_map = view | {"error": str(error)}
+            return
+        grid = made.grids[self.media]
+        levels = _levels(grid[None], from_lowest=True)
+        self._saliency_map = view | {
+            "grid": list(grid.shape[-2:]),
+            "levels": levels,
+            "legend": METHODS[made.method],
+        }
+
+    def _saliency(self) -> Saliency:
+        return self._result.saliency(self.token, self.layer, method=self.saliency)
 
     def _pack(self, media: int, page: int, layer: int | None, head: int | None) -> dict[str, Any]:
         """With every layer and head, the map is the default method's. With fewer, it is their raw mean."""
@@ -174,8 +208,11 @@ class Explorer(Still, anywidget.AnyWidget):
         note = "The stronger the shade, the less sure the model was. Run the cell to hover over the tokens."
         try:
             raw = self.layer is not None or self.head is not None
-            looked = self._result.attention(
-                self.token, self.layer, self.head, method="raw" if raw else "contrast"
+            method = "raw" if raw else "contrast"
+            looked = (
+                self._saliency()
+                if self.saliency
+                else self._result.attention(self.token, self.layer, self.head, method=method)
             )
         except EngineError as error:
             return html.fragment(text, str(error))

@@ -123,21 +123,23 @@ class WorkbenchMagics(Magics):
 
     @_magic(options.ATTENTION)
     def wb_attention(self, args: argparse.Namespace) -> Any:
+        return self._result(args).attention(**_with_word(args, given(args, options.ATTENTION_OPTIONS)))
+
+    @_magic(options.SALIENCY)
+    def wb_saliency(self, args: argparse.Namespace) -> Any:
+        return self._result(args).saliency(**_with_word(args, given(args, options.SALIENCY_OPTIONS)))
+
+    @_magic(options.PANEL)
+    def wb_panel(self, args: argparse.Namespace) -> Any:
+        return wb.panel(self._model(args), **given(args, options.PANEL_OPTIONS))
+
+    def _result(self, args: argparse.Namespace) -> Result:
         result = self._answer if args.result is None else args.result
         if result is None:
             raise InputError("There is no answer to look into: run %%wb_ask first, or give --result $NAME.")
         if not hasattr(result, "attention"):
             raise InputError(f"--result is a {type(result).__name__}: name a Result, as in --result $r.")
-        settings = given(args, options.ATTENTION_OPTIONS)
-        if args.word:
-            if "token" in settings:
-                raise InputError("Both a word and --token were given: remove one.")
-            settings["token"] = args.word[0] if len(args.word) == 1 else " ".join(map(str, args.word))
-        return result.attention(**settings)
-
-    @_magic(options.PANEL)
-    def wb_panel(self, args: argparse.Namespace) -> Any:
-        return wb.panel(self._model(args), **given(args, options.PANEL_OPTIONS))
+        return result
 
     def _model(self, args: argparse.Namespace) -> LLM:
         llm = self.variables.get(self._model_name) if args.llm is None else args.llm
@@ -147,6 +149,14 @@ class WorkbenchMagics(Magics):
             name = f"The variable {self._model_name}" if args.llm is None else "--llm"
             raise InputError(f"{name} is a {type(llm).__name__}: run %wb_load MODEL, or give --llm $NAME.")
         return llm
+
+
+def _with_word(args: argparse.Namespace, settings: dict[str, Any]) -> dict[str, Any]:
+    if not args.word:
+        return settings
+    if "token" in settings:
+        raise InputError("Both a word and --token were given: remove one.")
+    return settings | {"token": args.word[0] if len(args.word) == 1 else " ".join(map(str, args.word))}
 
 
 def _flat(media: list[Any]) -> list[Any]:

@@ -96,14 +96,18 @@ SWEEP.add_into("the Sweep")
 add_flags(SWEEP, "scoring and saving", SWEEP_OPTIONS)
 add_axes(SWEEP, SETTINGS, nargs="+", metavar="X")
 
-ATTENTION = Parser(
-    "%wb_attention", "[WORD] [options]", "Show where the model looked to write part of the last answer."
-)
-ATTENTION.add_argument("word", nargs="*", type=value_of, metavar="WORD", help="default: the whole answer")
-ATTENTION.add_argument(
-    "--result", type=value_of, metavar="$NAME", help="default: that of the last %%%%wb_ask"
-)
-ATTENTION.add_into("the map")
+
+def _map_parser(name: str, description: str, settings: dict[str, Setting]) -> Parser:
+    parser = Parser(name, "[WORD] [options]", description)
+    parser.add_argument("word", nargs="*", type=value_of, metavar="WORD", help="default: the whole answer")
+    parser.add_argument(
+        "--result", type=value_of, metavar="$NAME", help="default: that of the last %%%%wb_ask"
+    )
+    parser.add_into("the map")
+    add_flags(parser, "map", settings)
+    return parser
+
+
 ATTENTION_OPTIONS = {
     "token": Setting(Kind(int), "an index, in place of WORD"),
     "layers": Setting(Kind(indices), "as in 3,20-23 (default: all)"),
@@ -111,7 +115,19 @@ ATTENTION_OPTIONS = {
     "method": Setting(TEXT, "contrast, raw, relative or heads"),
     "of": Setting(TEXT, "answer or prompt: where WORD is"),
 }
-add_flags(ATTENTION, "map", ATTENTION_OPTIONS)
+ATTENTION = _map_parser(
+    "%wb_attention", "Show where the model looked to write part of the last answer.", ATTENTION_OPTIONS
+)
+
+SALIENCY_OPTIONS = {
+    "token": ATTENTION_OPTIONS["token"],
+    "layers": ATTENTION_OPTIONS["layers"],
+    "method": Setting(TEXT, "paths, gradient_activation or gradient_attention"),
+    "against": Setting(TEXT, "another answer, whose logprob is subtracted"),
+}
+SALIENCY = _map_parser(
+    "%wb_saliency", "Show what part of the last answer depended on in the pictures.", SALIENCY_OPTIONS
+)
 
 PANEL = Parser("%wb_panel", "[options]", "Show the Gradio panel under the cell. Its close() stops it.")
 PANEL.add_model()

@@ -13,6 +13,7 @@ from markupsafe import Markup
 
 from workbench.errors import InputError
 from workbench.grounding.reasoning import CLOSE, AnswerParts
+from workbench.inspect.gradients.saliency import METHODS
 from workbench.models.family import Family
 from workbench.params import ANSWER_NAMES, SAMPLING_NAMES, SamplingParams
 from workbench.result import Result
@@ -170,19 +171,23 @@ class Answer:
 
 @dataclass(frozen=True)
 class WordAttention:
-    """The attention map of one word."""
+    """The attention map or the saliency map of one word."""
 
     answer: Answer
     word: Word
-    options: dict[str, Any]  # keywords of `Result.attention`
+    options: dict[str, Any]  # keywords of `Result.attention`, or else of `Result.saliency`
     figure: Markup
-    image_share: float
+    image_share: float | None  # None for a saliency map
     legend: str  # the method, and what the marks mean
 
     @classmethod
     def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> WordAttention:
         if not answer.result.settings["media"]:
             raise InputError("This answer saw no picture, so it has no map: add one and ask again.")
+        if options.get("method") == "saliency":
+            options = {name: value for name, value in options.items() if name != "method"}
+            needed = answer.result.saliency(slice(word.start, word.stop), **options)
+            return cls(answer, word, options, html.figure(needed.draw()), None, METHODS[needed.method])
         attention = answer.result.attention(slice(word.start, word.stop), **options)
         legend = repr(attention).rpartition("on pictures; ")[2]
         return cls(answer, word, options, html.figure(attention.draw()), attention.image_share, legend)

@@ -37,7 +37,10 @@ class Page:
                 self._lay_out_comparison()
         with gr.Row(elem_id="wb-map"):
             self.method = gr.Radio(
-                ["default", "raw", "relative", "heads"], value="default", label="Attention map", min_width=280
+                ["default", "raw", "relative", "heads", "saliency"],
+                value="default",
+                label="Map",
+                min_width=280,
             )
             self.layers = _box(LAYERS)
         self.python = _html("python")

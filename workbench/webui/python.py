@@ -31,11 +31,11 @@ def script(runtime: Runtime, tab: Tab) -> str:
             lines.append("r.draw()")
     if isinstance(focus, WordAttention):
         arguments = [f"slice({focus.word.start}, {focus.word.stop})", _keywords(focus.options)]
-        lines += [
-            f"a = r.attention({', '.join(filter(None, arguments))})",
-            "print(a.image_share)",
-            "a.draw()",
-        ]
+        listed = ", ".join(filter(None, arguments))
+        if focus.image_share is None:
+            lines += [f"a = r.saliency({listed})", "a.draw()"]
+        else:
+            lines += [f"a = r.attention({listed})", "print(a.image_share)", "a.draw()"]
     return "\n".join(lines)
 
 

@@ -160,6 +160,9 @@ def _words(tab: Tab, answer: Answer) -> Markup:
 
 
 def _map_caption(attention: WordAttention) -> Markup:
+    if attention.image_share is None:
+        caption = Markup('<p>Saliency for <b>{}</b></p><p class="how">{}</p>')
+        return caption.format(attention.word.text.strip(), attention.legend)
     return Markup(
         '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
         "<b>{1:.1%}</b> on the picture</p>"

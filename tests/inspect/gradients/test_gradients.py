@@ -5,15 +5,18 @@ import torch
 import transformers as hf
 
 import workbench as wb
-from tests.support import quantized
+from tests.support import other_models, quantized
 from tests.support.cases import moving_texture, texture
 from tests.support.families import BUILDERS
 from tests.support.oracle import Oracle
 from workbench.errors import InputError
 from workbench.inspect.gradients import backward, memory
+from workbench.inspect.gradients.autograd import differentiable_ops
 from workbench.inspect.gradients.objective import Objective
 from workbench.inspect.gradients.probes import Probe
 from workbench.taps import SITES
+from workbench_kernels import select_ops
+from workbench_kernels.fp8 import Fp8Matrix
 
 PICTURE, QUESTION = texture(128, 96), "What is this?"
 MESSAGES = [
@@ -40,6 +43,8 @@ def autograd(oracle, answer):
     block = inner.vision_model.encoder.layers[0] if idefics else inner.visual.blocks[0]
     layer = (inner.text_model if idefics else inner.language_model).layers[0]
 
+    mixer = layer.linear_attn.norm if hasattr(layer, "linear_attn") else layer.self_attn.o_proj
+
     def keep(site):
         def hook(module, args, out):
             seen[site] = out
@@ -50,7 +55,7 @@ def autograd(oracle, answer):
     with (
         block.register_forward_hook(keep("vision.block")),
         layer.register_forward_hook(keep("resid_post")),
-        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: seen.update(head_out=args[0])),
+        mixer.register_forward_pre_hook(lambda _, args: seen.update(head_out=args[0])),
     ):
         logprobs = model(**batch, use_cache=False).logits[0, start - 1 : -1].log_softmax(-1)
     score = logprobs[range(len(answer)), answer].sum()
@@ -70,7 +75,7 @@ def as_pixels(gradient, result):
     return laid_out / (255 * torch.tensor(tower.std))
 
 
-@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "idefics3"])
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "idefics3"])
 def test_gradients_equal_transformers(family, tmp_path):
     folder = BUILDERS[family](tmp_path)
     with wb.LLM(folder, device="cpu") as llm:
@@ -78,7 +83,7 @@ def test_gradients_equal_transformers(family, tmp_path):
         theirs = autograd(Oracle(folder), result.outputs[0].token_ids)
         assert_near(result.gradients("pixels"), as_pixels(theirs["pixels"], result))
         assert_near(result.gradients("resid_post", 0), theirs["resid_post"][0])
-        assert_near(result.gradients("head_out", 0).flatten(1), theirs["head_out"][0])
+        assert_near(result.gradients("head_out", 0).flatten(), theirs["head_out"].flatten())
         ours, block = result.gradients("vision.block", 0), theirs["vision.block"].flatten(0, -2)
         if family == "qwen2_5_vl":  # transformers keeps the patches in the order of their windows
             nearest = torch.cdist(ours, block).argmin(1)
@@ -144,6 +149,40 @@ def test_a_resampler_and_a_second_video(qwen, tmp_path, monkeypatch):
     monkeypatch.setattr(backward, "LOGIT_ROWS", 1)
     assert_near(both.gradients("pixels", media=1), whole)
     assert_is_slope(both, "vision.block", 0, media=1, answer="red box")
+
+
+def test_delta_nets_under_a_knockout(tmp_path):
+    with wb.LLM(BUILDERS["qwen3_5"](tmp_path), device="cpu") as llm:
+        plain = llm.ask(PICTURE, QUESTION, max_tokens=3, ignore_eos=True)
+        ours = (plain.gradients("pattern", 0) * plain.activations("pattern", 0)).sum(-1)
+        assert_near(ours, (plain.gradients("head_out", 0) * plain.activations("head_out", 0)).sum(-1))
+        assert all(plain.saliency(method=method).grid.any() for method in ("paths", "gradient_attention"))
+        edited = plain.but(wb.knockout((0, 0, 60, 40)))
+        assert_is_slope(edited, "embed", 0, answer="red box")
+        with pytest.raises(InputError, match="Layer 0 is a delta net under a knockout"):
+            edited.gradients("k", 0)
+
+
+def test_a_transformers_class_with_windows_and_a_two_way_picture(tmp_path):
+    with wb.LLM(other_models.save(tmp_path, *other_models.gemma3()), device="cpu") as llm:
+        result = llm.ask(PICTURE, "What is in the picture", max_tokens=3, ignore_eos=True)
+        for site in "vision.out", "resid_mid", "head_out":
+            assert_is_slope(result, site, 0, answer="red circle")
+        assert result.saliency().grid.shape == result.attention().grid.shape
+        with pytest.raises(InputError, match="own tower, which gradients do not enter"):
+            result.gradients("pixels")
+
+
+def test_the_products_of_fp8_experts():
+    cpu = torch.device("cpu")
+    plain = select_ops(cpu, torch.float32, "reference")
+    torch.manual_seed(0)
+    weight = Fp8Matrix(torch.randn(3, 8, 32).to(torch.float8_e4m3fn).view(torch.uint8), torch.rand(3, 1, 1))
+    x, experts = torch.randn(4, 32, requires_grad=True), torch.tensor([[2, 0], [0, 1], [2, 1], [1, 0]])
+    ours = differentiable_ops(plain, cpu, torch.float32).grouped_linear_fp8(x, weight, experts)
+    theirs = torch.einsum("ti,tcoi->tco", x, weight.dequantize()[experts]).flatten(0, 1)
+    assert_near(ours, theirs)
+    assert_near(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (ours, theirs)))
 
 
 def test_attention_probabilities(result, qwen_folder):

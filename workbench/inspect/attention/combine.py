@@ -28,11 +28,16 @@ def contrast(asked: Iterable[Tensor], generic: Iterable[Tensor]) -> tuple[Tensor
     """
     total, weights = torch.zeros(()), []
     for ours, theirs in zip(asked, generic):
-        gain = ours * (shares(ours) / shares(theirs).clamp_min(TINY)).clamp_min(1).log()
-        weight = gain.sum(-1)
-        total = total + weight @ gain
+        gains = gain(ours, theirs)
+        weight = gains.sum(-1)
+        total = total + weight @ gains
         weights.append(weight.tolist())  # small tensors kept between large ones would fragment the heap
     return shares(total), torch.tensor(weights)
+
+
+def gain(ours: Tensor, theirs: Tensor) -> Tensor:
+    """[heads, picture tokens]: one layer's part of `contrast`, before the heads are weighted."""
+    return ours * (shares(ours) / shares(theirs).clamp_min(TINY)).clamp_min(1).log()
 
 
 def mean(asked: Iterable[Tensor]) -> Tensor:

@@ -65,8 +65,8 @@ def attention(
     # A token of the prompt may come before a picture, which it then cannot see.
     row = F.pad(row, (0, spans[-1].stop - row.shape[-1])) if row.shape[-1] < spans[-1].stop else row
     generic = cache(partial(generic_row, run))
-    suspects = _possible_sinks(run, row)
-    sinks = sorted(suspects and suspects & _possible_sinks(run, generic()))
+    suspects = possible_sinks(run, row)
+    sinks = sorted(suspects and suspects & possible_sinks(run, generic()))
     share = float(_mean(run, row, chosen).sum())
     grids, how = _make_grids(run, row, generic, chosen, method)
     notes = [f"{share:.0%} on pictures", how]
@@ -98,7 +98,7 @@ def _index_of(chosen: LayersAndHeads) -> tuple[Tensor, Tensor]:
     return torch.tensor(chosen[0])[:, None], torch.tensor(chosen[1])
 
 
-def _possible_sinks(run: Run, row: Tensor) -> set[int]:
+def possible_sinks(run: Run, row: Tensor) -> set[int]:
     """The picture tokens that look like sinks in one row. The object that was asked about may be one."""
     means = row.mean(1)
     found = (span.indices[maps.find_sinks(means[:, span.indices])] for span in run.prompt.spans)
@@ -124,28 +124,28 @@ def _make_grids(
     """Each picture's map, and how it was made."""
     asked = _on_pictures(run, row, chosen)
     if method == "raw":
-        return _to_grids(run, _mean(run, row, chosen)), "raw mean"
+        return to_grids(run, _mean(run, row, chosen)), "raw mean"
     calibration = calibration_of(run.runtime)
     if method == "heads" and calibration is not None:
         scores, count, source = calibration.shares[_index_of(chosen)], len(calibration.heads), "calibrated"
     else:
         usual = _on_pictures(run, generic(), chosen)
         if method == "relative":
-            pairs = zip(*(_to_grids(run, _mean(run, one, chosen)) for one in (row, generic())))
+            pairs = zip(*(to_grids(run, _mean(run, one, chosen)) for one in (row, generic())))
             ratios = [ours / theirs.clamp_min(maps.TINY) for ours, theirs in pairs]
             return ratios, "relative to a generic prompt"
         values, scores = maps.contrast(asked, usual)
         if method == "contrast":
-            return _to_grids(run, values), "contrast with a generic prompt"
+            return to_grids(run, values), "contrast with a generic prompt"
         count, source = DEFAULT_TOP, "uncalibrated"
     ranked = [(chosen[0][layer], chosen[1][head]) for layer, head in maps.best_heads(scores, scores.numel())]
     own = heads_by_layer(run.runtime.family, *chosen)
     best = [(layer, head) for layer, head in ranked if head in own.get(layer, ())][:count]
     values = maps.mean(one for layer, head in best for one in _on_pictures(run, row, ([layer], [head])))
-    return _to_grids(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
+    return to_grids(run, values), f"{source} heads {', '.join(f'{layer}.{head}' for layer, head in best)}"
 
 
-def _to_grids(run: Run, values: Tensor) -> list[Tensor]:
+def to_grids(run: Run, values: Tensor) -> list[Tensor]:
     visuals = [span.visual for span in run.prompt.spans]
     parts = values.split([visual.num_tokens for visual in visuals])
     return [

@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from workbench_kernels import Ops, select_ops
+from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+
+Matrix = Tensor | Int4Matrix | Fp8Matrix
 
 # Weights are widened to float32 this many at a time, and never kept.
 PANEL_WEIGHTS = 1 << 22
@@ -31,13 +34,29 @@ def differentiable_ops(engine_ops: Ops, device: torch.device, dtype: torch.dtype
         lent = dtype == torch.float32 and engine_ops.choices[name].backend == "cpu"
         return partial(_linear, getattr(engine_ops, name) if lent else None)
 
-    return replace(plain, linear=product("linear"), linear_int4=product("linear_int4"), layer_norm=layer_norm)
+    return replace(
+        plain,
+        layer_norm=layer_norm,
+        linear=product("linear"),
+        linear_int4=product("linear_int4"),
+        linear_fp8=partial(_linear, None),
+        grouped_linear=_grouped_linear,
+        grouped_linear_fp8=_grouped_linear,
+    )
+
+
+def _grouped_linear(x: Tensor, weight: Tensor | Fp8Matrix, experts: Tensor) -> Tensor:
+    chosen, order = experts.flatten().sort(stable=True)
+    used, counts = chosen.unique_consecutive(return_counts=True)
+    inputs = x[order // (len(chosen) // len(x))].split(counts.tolist())
+    outputs = [_linear(None, rows, weight[expert], None) for expert, rows in zip(used.tolist(), inputs)]
+    return torch.cat(outputs)[order.argsort()]
 
 
 def _linear(
     kernel: Callable[..., Tensor] | None,
     x: Tensor,
-    weight: Tensor | Int4Matrix,
+    weight: Matrix,
     bias: Tensor | None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -49,9 +68,7 @@ class _Product(torch.autograd.Function):
     """x @ weight.T. Autograd's own product would keep a float32 copy of the weight for the way back."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor | Int4Matrix, kernel: Callable[..., Tensor] | None
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Matrix, kernel: Callable[..., Tensor] | None) -> Tensor:
         ctx.weight = weight
         if kernel is not None:
             return kernel(x.detach().contiguous(), weight, None)
@@ -68,13 +85,18 @@ class _Product(torch.autograd.Function):
         return total, None, None
 
 
-def _panels(weight: Tensor | Int4Matrix) -> Iterator[tuple[slice, Tensor]]:
+def _panels(weight: Matrix) -> Iterator[tuple[slice, Tensor]]:
     outputs, inputs = weight.shape
     height = max(1, PANEL_WEIGHTS // inputs)
     for start in range(0, outputs, height):
         rows = slice(start, start + height)
-        panel = weight[rows]
-        yield rows, panel.float() if isinstance(panel, Tensor) else panel.dequantize()
+        if isinstance(weight, Tensor):
+            yield rows, weight[rows].float()
+        else:
+            yield (
+                rows,
+                weight.dequantize(rows) if isinstance(weight, Fp8Matrix) else weight[rows].dequantize(),
+            )
 
 
 class Watch(torch.autograd.Function):
@@ -112,7 +134,7 @@ def recomputing_layers(model: nn.Module, before: Callable[[], None]) -> Iterator
         before()
         return forward(*args, **options)
 
-    layers = list(_layers(model))
+    layers = set(_layers(model))
     try:
         for layer in layers:
             vars(layer)["forward"] = partial(recomputed, partial(run, layer.forward))

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -19,13 +21,14 @@ from workbench.inspect.gradients.memory import LOGIT_ROWS, check_pass_fits
 from workbench.inspect.gradients.objective import Objective, Term
 from workbench.inspect.gradients.probes import PIXELS, Probe, Probed, ProbingTapper
 from workbench.inspect.sites import check_fits
-from workbench.layers.state import LayerState, PagedState
+from workbench.layers.recurrence import Round
+from workbench.layers.state import LayerState, PagedState, recurrent_layers
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
-from workbench.models.model import Model
+from workbench.models.transformers.model import ClassModel
 from workbench.runtime.run import Run
-from workbench.taps import Capture
+from workbench.taps import Capture, Knockout
 from workbench_kernels import PAGE_SIZE
 
 
@@ -38,11 +41,7 @@ def differentiate(
     that departs before its last token takes a second pass, whose gradients are added place by place.
     Activations are those of the first term's answer, and zero past its end.
     """
-    if (ranks := len(run.runtime.shards)) > 1:
-        raise InputError(
-            f"Gradients need the whole model on one device, but tensor_parallel_size is {ranks}: "
-            "load the model with tensor_parallel_size=1."
-        )
+    _check_supported(run, probes)
     shapes = [probe.shape(run) for probe in probes]
     nbytes = 4 * (1 + activations) * sum(map(math.prod, shapes))
     what = ", ".join(f"{probe.site!r} as {list(shape)}" for probe, shape in zip(probes, shapes))
@@ -85,18 +84,16 @@ def _token_ids(run: Run, probes: Sequence[Probe], terms: Sequence[Term]) -> tupl
 
 
 class _LayerCache(dict[int, tuple[Tensor, Tensor]]):
-    """Stands for the KV cache. A layer's pages are made when it asks for them, and last for one call."""
+    """Stands for the KV cache. A layer's state is made when it asks for it, and lasts for one call."""
 
     def __init__(self, states: Sequence[LayerState], pages: int, device: torch.device) -> None:
         self._states, self._pages, self._device = states, pages, device
 
     def __missing__(self, layer: int) -> tuple[Tensor, Tensor]:
-        keys, values = self._states[layer].empty(torch.float32, self._device)
-        self[layer] = (
-            keys.new_zeros(self._pages, *keys.shape[1:]),
-            values.new_zeros(self._pages, *values.shape[1:]),
-        )
-        return self[layer]
+        state = self._states[layer]
+        count = self._pages if isinstance(state, PagedState) else 1
+        first, second = (x.new_zeros(count, *x.shape[1:]) for x in state.empty(torch.float32, self._device))
+        return self.setdefault(layer, (first, second))
 
 
 class _Pass:
@@ -105,7 +102,7 @@ class _Pass:
     def __init__(
         self, runner: Runner, run: Run, ids: Sequence[int], found: Sequence[Probed], first: bool, left: Event
     ) -> None:
-        self._model = _differentiable_model(runner)
+        self._model = runner.model
         self._runner, self._prompt, self._ids, self._left = runner, run.prompt, ids, left
         self._probes = [one.probe for one in found]
         self._ops = differentiable_ops(runner.ops, runner.device, runner.dtype)
@@ -116,12 +113,16 @@ class _Pass:
         self._cache = _LayerCache(self._model.states, self._pages, runner.device)
 
     def differentiate(self, terms: Sequence[Term]) -> float:
-        with torch.enable_grad(), recomputing_layers(self._model, self._before_layer):
-            score = self._score(self._hidden_states(), terms)
+        model = self._model
+        with torch.enable_grad(), recomputing_layers(cast(nn.Module, model), self._before_layer):
+            embeddings, step = self._inputs()
+            score = self._score(model.run_layers(embeddings, step), terms)
             self._tapper.finish()
             self._tapper.check_reached(len(self._ids))
-            if score.requires_grad:
-                score.backward(inputs=[self._anchor])
+            # A class's layers find the step on their model, so it must be there when they are recomputed.
+            with model.during(step) if isinstance(model, ClassModel) else nullcontext():
+                if score.requires_grad:
+                    score.backward(inputs=[self._anchor])
         return float(score.detach())
 
     def _before_layer(self) -> None:
@@ -129,7 +130,7 @@ class _Pass:
             raise CancelledError
         self._cache.clear()
 
-    def _hidden_states(self) -> Tensor:
+    def _inputs(self) -> tuple[Tensor, Step]:
         model, prompt, count, device = self._model, self._prompt, len(self._ids), self._runner.device
         places = np.arange(count)
         columns = np.vstack(
@@ -145,10 +146,9 @@ class _Pass:
         cache: Any = self._cache
         tapped = [Tapped(self._tapper, 0, slice(0, count), places)]
         deepstack = levels[1:] if model.spec.deepstack else None
-        step = Step(
-            self._ops, model.angles(tokens[3:], tokens[2]), tokens[1], batch, cache, deepstack, tapped
-        )
-        return model.run_layers(levels[0], step)
+        angles, rounds = model.angles(tokens[3:], tokens[2]), [Round(batch, batch.block_table[:, 0])]
+        step = Step(self._ops, angles, tokens[1], batch, cache, deepstack, tapped, rounds=rounds)
+        return levels[0], replace(step, stretches=[prompt.stretches] if prompt.stretches else ())
 
     def _features(self, media: int) -> Tensor:
         """Only a tower that is probed inside runs under autograd. Any other keeps the engine's kernels."""
@@ -194,15 +194,25 @@ class _Pass:
         return torch.stack([score_of(hidden, chunk) for chunk in chunks]).sum()
 
 
-def _differentiable_model(runner: Runner) -> Model:
-    if not isinstance(model := runner.model, Model):
+def _check_supported(run: Run, probes: Sequence[Probe]) -> None:
+    family = run.runtime.family
+    if (ranks := len(run.runtime.shards)) > 1:
         raise InputError(
-            f"Gradients do not pass through a {type(model).__name__}: they need one of the native families."
+            f"Gradients need the whole model on one device, but tensor_parallel_size is {ranks}: "
+            "load the model with tensor_parallel_size=1."
         )
-    for layer, state in enumerate(model.states):
-        if not isinstance(state, PagedState):
+    recurrent = recurrent_layers(layer.state for layer in family.layer_outlines())
+    knockouts = [tap for tap in run.taps if isinstance(tap, Knockout)]
+    for probe in probes:
+        if probe.site == PIXELS and "vision.block" not in family.tower_sites:
             raise InputError(
-                f"Gradients do not pass through layer {layer}, which keeps a {type(state).__name__}: "
-                "use r.scan to measure what an edit does."
+                f"{family.title} runs transformers' own tower, which gradients do not enter: "
+                "use the site 'vision.out'."
             )
-    return model
+        # A knockout runs the convolution again, so the readers that it covers bypass these sites.
+        for layer in recurrent.intersection(probe.layers if probe.site in ("q", "k", "v", "pattern") else ()):
+            if any(tap.covers(layer) for tap in knockouts):
+                raise InputError(
+                    f"Layer {layer} is a delta net under a knockout, so {probe.site!r} has no gradient: "
+                    "choose other layers, or the site 'head_out'."
+                )

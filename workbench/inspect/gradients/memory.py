@@ -8,6 +8,7 @@ from workbench.errors import InputError
 from workbench.inspect.gradients.autograd import PANEL_WEIGHTS
 from workbench.inspect.gradients.probes import Probe
 from workbench.inspect.sites import format_size, rows_in_tower
+from workbench.models.transformers.family import TransformersFamily
 from workbench.runtime.run import Run
 from workbench.taps import Knockout
 
@@ -23,8 +24,9 @@ def pass_bytes(run: Run, probes: Sequence[Probe], tokens: int) -> int:
     spec, tower = family.spec, family.tower_spec
     kept = tokens * spec.width * (2 * spec.layers + 3 * (1 + spec.deepstack))
     widest = max(sum(map(math.prod, layer.sites.values())) for layer in family.layer_outlines())
-    # A CPU's fused attention keeps only the mask. A knockout, or another device, keeps the probabilities.
-    fused = run.runtime.device.type == "cpu" and not any(isinstance(tap, Knockout) for tap in run.taps)
+    # A CPU's fused attention keeps only the mask. A knockout or a class's window keeps the probabilities.
+    redone = isinstance(family, TransformersFamily) or any(isinstance(tap, Knockout) for tap in run.taps)
+    fused = run.runtime.device.type == "cpu" and not redone
     attention = tokens**2 * (1 if fused else 3 * spec.heads)
     peaks = [_COPIES * tokens * widest + attention, _COPIES * LOGIT_ROWS * spec.vocab_size]
     for media in {probe.media for probe in probes if probe.in_tower and probe.site != "vision.out"}:

@@ -39,7 +39,7 @@ class Probe:
             if self.site == PIXELS:
                 return 1, *visual.pixels.shape
             keys = rows_in_tower(family, self.site, visual)
-        return len(self.layers), len(self.rows), *row_shape(family, self.site, keys)
+        return len(self.layers), len(self.rows), *row_shape(family, self.site, keys, self.layers)
 
 
 @dataclass(frozen=True, eq=False)

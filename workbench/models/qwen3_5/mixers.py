@@ -102,6 +102,7 @@ class GatedDeltaNet(Mixer, Loadable):
                 chunk = Convolved(mixed[rows], convolved[rows], weight)
                 at_once = rows_at_once(self.heads.size, int(indices[-1]) + 1)
                 tapper.traces[layer].follow(tapper, layer, indices, tokens, chunk, out[rows], ops, at_once)
+            out = tapper.mixed("pattern", layer, out, v, indices, [count])
 
         out = step.tap("head_out", layer, out)
         gated = ops.gated_rms_norm(out, z.view(out.shape), self.norm.weight, self.norm.eps)

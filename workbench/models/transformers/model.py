@@ -84,7 +84,7 @@ class ClassModel(nn.Module):
 
     def run_layers(self, embeddings: Tensor, step: Step) -> Tensor:
         x = step.tap("embed", 0, embeddings)[None]
-        with self._during(step):
+        with self.during(step):
             output = self.decoder(inputs_embeds=x, position_ids=step.angles.cos, use_cache=False)
         return output.last_hidden_state[0]
 
@@ -97,7 +97,7 @@ class ClassModel(nn.Module):
         )
 
     @contextmanager
-    def _during(self, step: Step) -> Iterator[None]:
+    def during(self, step: Step) -> Iterator[None]:
         """Hooks slow every call, so they exist only for the sites that this step taps."""
         sites = {site for entry in step.tapped for site in entry.tapper.sites}
         with ExitStack() as hooks:

@@ -213,7 +213,7 @@ def delta_rule(
         q, k, v, a, b, a_log, dt_bias, state, out, slots, batch.query_starts, batch.context_lens,
         heads // key_heads, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2], a.stride(0), b.stride(0),
     )  # fmt: skip
-    sizes = {
+    sizes: dict[str, Any] = {
         "KEY_DIM": key_dim,
         "VALUE_DIM": value_dim,
         "ROWS": max(16, launch.padded(key_dim)),

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.checks import check_names
 from workbench.errors import InputError
@@ -32,6 +32,7 @@ MAX_CELLS = 1_000_000
 OPTIONS = ("dataset", "expected", "score", "out", "capture", "executor", "workers", "use_tqdm")
 
 Inputs = tuple[Input | StoredInput, ...]
+_sorted_json = json.JSONEncoder(sort_keys=True).encode
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,23 @@ class Task:
     def seeded(self, run_seed: int) -> Task:
         """A question keeps its seed over the settings, so noise does not pass for their effect."""
         question = _hash([run_seed, [item.key for item in self.inputs], self.prompt])
-        return replace(self, seed=int(question, 16) % 2**31)
+        return Task(self.id, self.inputs, self.prompt, self.settings, self.record, int(question, 16) % 2**31)
+
+
+class _Combination(NamedTuple):
+    """One value of each axis, in the forms that its cells need. They are made once, and shared."""
+
+    asked: Record  # as it is saved
+    settings: Mapping[str, Any]  # as `llm.ask` takes them
+    canonical: Record  # as they are hashed
+
+    @classmethod
+    def of(cls, asked: Record) -> _Combination:
+        settings = {name: value for name, value in asked.items() if name != "prompt"}
+        if (n := from_settings(None, asked.get("prompt", ""), settings).params.n) != 1:
+            raise InputError(f"n={n}, but a cell holds one answer: use seed=range({n}) for {n} samples.")
+        canonical = {name: _canonical(value) for name, value in settings.items() if value is not None}
+        return cls(json.loads(json.dumps(asked)), settings, canonical)
 
 
 def plan_sweep(
@@ -86,17 +103,15 @@ def plan_sweep(
     values = {name: _values(name, value) for name, value in given.items()}
     if (count := len(rows) * math.prod(map(len, values.values()))) > MAX_CELLS:
         raise InputError(f"The sweep has {count:,} cells, but the limit is {MAX_CELLS:,}: split it.")
-    combinations = [dict(zip(values, chosen)) for chosen in product(*values.values())]
-    for asked in combinations:
-        _check(asked)
+    combinations = [_Combination.of(dict(zip(values, chosen))) for chosen in product(*values.values())]
     if dataset is not None and (valid := next((row for row in rows if not row.error), None)):
         _check_columns(valid, values.get("prompt", []))
 
     tasks: list[Task] = []
     seen: Counter[str] = Counter()
     for number, (row, inputs) in enumerate(_with_inputs(rows, strict=dataset is None), 1):
-        for asked in combinations:
-            tasks.append(_task(len(tasks), number, row, inputs, asked, seen))
+        for combination in combinations:
+            tasks.append(_task(len(tasks), number, row, inputs, combination, seen))
     first = ["row"] if dataset is not None else ["media"] if isinstance(media, list | tuple) else []
     return [*first, *(name for name, value in given.items() if _is_axis(value, name))], tasks
 
@@ -171,23 +186,26 @@ def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, Inputs]]:
         pool.shutdown(cancel_futures=True)
 
 
-def _task(index: int, number: int, row: Row, inputs: Inputs, asked: Record, seen: Counter[str]) -> Task:
-    settings = {name: value for name, value in asked.items() if name != "prompt"}
+def _task(
+    index: int, number: int, row: Row, inputs: Inputs, combination: _Combination, seen: Counter[str]
+) -> Task:
+    asked, settings, canonical = combination
     row = as_asked(row, asked.get("prompt"))
     prompt, error = row.prompt, row.error
     if prompt is None:
         prompt, error = "", error or f"{row.place} has no prompt: fill it in."
     # A failed row must not take the id of one that asks the same with text alone.
-    content = None if error else [[item.kind, item.key, item.options.given()] for item in inputs]
-    request = _hash([content, prompt, {k: _canonical(v) for k, v in settings.items() if v is not None}])
+    content = None if error else [[item.kind, item.key, _own_options(item)] for item in inputs]
+    request = _hash([content, prompt, canonical])
     seen[request] += 1
     names = row.names or [item.name for item in inputs]
     media = [{"name": name} for name in names]
     for entry, item in zip(media, inputs):
         if isinstance(item, Input):
             entry["sha256"] = item.sha256
-    boxes = row.box or row.boxes
-    optional = {"expected": row.expected, "expected_box": boxes, "columns": row.columns, "error": error}
+    boxes = list(row.box) if row.box else list(map(list, row.boxes))  # as JSON reads them back
+    columns = dict(row.columns)
+    optional = {"expected": row.expected, "expected_box": boxes, "columns": columns, "error": error}
     record: Record = {
         "id": _hash([request, seen[request]]),
         "index": index,
@@ -197,7 +215,11 @@ def _task(index: int, number: int, row: Row, inputs: Inputs, asked: Record, seen
         "asked": asked,
         **{name: value for name, value in optional.items() if value},
     }
-    return Task(record["id"], inputs, prompt, settings, json.loads(json.dumps(record)))
+    return Task(record["id"], inputs, prompt, settings, record)
+
+
+def _own_options(item: Input | StoredInput) -> Record:
+    return item.options.given() if isinstance(item, Input) else {}
 
 
 def _is_axis(value: Any, name: str = "") -> bool:
@@ -230,15 +252,9 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _check(asked: Record) -> None:
-    settings = {name: value for name, value in asked.items() if name != "prompt"}
-    if (n := from_settings(None, asked.get("prompt", ""), settings).params.n) != 1:
-        raise InputError(f"n={n}, but a cell holds one answer: use seed=range({n}) for {n} samples.")
-
-
 def _canonical(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:20]
+    return hashlib.sha256(_sorted_json(value).encode()).hexdigest()[:20]

@@ -120,6 +120,10 @@ class _RowReader:
         sets = [*_CORNERS, *(_SIZES if box_format in ("xywh", "cxcywh") else ())]
         self._corners = () if "box" in chosen else next((s for s in sets if set(s) <= names.keys()), ())
         self._letters = () if "options" in chosen else choices.option_columns(names)
+        # Every row looks up every role, so each keeps only the names that the table has.
+        self._roles = {role: tuple(n for n in given if n in names) for role, given in self._roles.items()}
+        self._has_boxes = bool(self._roles["box"] or self._corners)
+        self._has_options = bool(self._roles["options"] or self._letters)
 
     def _find_media(self, names: Mapping[str, None], rows: list[dict[str, Any]]) -> None:
         named = [name for name in self._roles["media"] if name in names]
@@ -187,7 +191,8 @@ class _RowReader:
                     "Say which columns it gets with columns={'media': [...]}."
                 )
         expected, boxes = read_expected(answer, self._box_format, only_answers=name == "answers")
-        boxes, choice = self._boxes(columns) or boxes, self._choice(columns)
+        boxes = (self._boxes(columns) or boxes) if self._has_boxes else boxes
+        choice = self._choice(columns) if self._has_options else None
         names = tuple(map(_name, listed))
         return Row(
             tuple(

@@ -110,7 +110,8 @@ def unpacked(value: Any) -> Any:
             raise limits.too_deep("a value") from None
         except ValueError:
             value = _python_list(value)
-    limits.check_nesting("a value", value)
+    if isinstance(value, list | tuple | dict):
+        limits.check_nesting("a value", value)
     is_numbers = getattr(value, "ndim", None) in (0, 1) or getattr(value, "shape", ())[1:] == (4,)
     return value.tolist() if is_numbers else value
 

@@ -47,7 +47,7 @@ def by_media(tasks: Iterable[Task], most: int) -> Iterator[list[Task]]:
     """
     groups: dict[Any, dict[Any, list[Task]]] = {}
     for task in tasks:
-        settings = tuple(task.settings.get(name) for name in MEDIA_NAMES)
+        settings = tuple(map(task.settings.get, MEDIA_NAMES))
         groups.setdefault(task.inputs, {}).setdefault(settings, []).append(task)
     for group in groups.values():
         for same in group.values():

@@ -149,7 +149,7 @@ def request_body(run: Run, model: str, extensions: bool) -> Json:
 
 def _sampling(run: Run) -> Json:
     plain = asdict(SamplingParams())
-    chosen = {
+    chosen: Json = {
         name: {k: v for k, v in value.items() if v is not None} if isinstance(value, Mapping) else value
         for name, value in asdict(run.params).items()
         if value != plain[name] and name not in _NOT_SENT

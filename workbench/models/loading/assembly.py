@@ -57,7 +57,7 @@ def open_checkpoint(
         return base
 
     scratch = TemporaryFolder()
-    lenders = []
+    lenders: list[Checkpoint] = []
     for group in _TOKENIZER, _PROCESSOR, _TEMPLATE:
         if holder := _holder(places, group):
             lenders += [holder] if holder not in (base, lora, *lenders) else []

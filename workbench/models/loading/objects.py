@@ -57,7 +57,8 @@ def _save_adapter(name: str, model: Any, configs: dict[str, Any], scratch: Tempo
         # The object's base holds whatever its initialisation changed.
         settings = config.to_dict() | {"peft_type": config.peft_type.value, "init_lora_weights": True}
         check_kind(name, settings)
-    tensors, alphas = {}, {}
+    tensors: dict[str, Tensor] = {}
+    alphas = {}
     for path, layer in model.named_modules():
         if not hasattr(layer, "lora_A") or not hasattr(layer, "scaling"):
             continue

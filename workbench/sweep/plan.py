@@ -95,10 +95,8 @@ def plan_sweep(
     settings = {name: value for name, value in settings.items() if name not in READING_OPTIONS}
     rows = _rows(media, dataset, expected, reading)
     if prompt is None and not any(row.prompt or row.error for row in rows):
-        source = (
-            "give prompt=" if dataset is None else "give prompt=, or add a 'prompt' column to the dataset"
-        )
-        raise InputError(f"The sweep has no prompt: {source}.")
+        column = "" if dataset is None else ", or name the dataset's column, as in columns={'prompt': 'text'}"
+        raise InputError(f"The sweep has no prompt: give prompt={column}.")
     given = {**({} if prompt is None else {"prompt": prompt}), **settings}
     values = {name: _values(name, value) for name, value in given.items()}
     if (count := len(rows) * math.prod(map(len, values.values()))) > MAX_CELLS:

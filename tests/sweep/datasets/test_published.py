@@ -188,6 +188,13 @@ def test_a_large_picture_in_a_tsv_file(tmp_path, start):
     assert csv.field_size_limit() == limit
 
 
+def test_a_row_may_repeat_a_stored_picture_by_its_index(tmp_path):
+    first, second = (base64.b64encode(png(n)).decode() for n in (1, 2))
+    text = f"index\tquestion\timage\n7\ta\t{first}\n8\tb\t{second}\n9\tc\t7\n"
+    rows = read_dataset(written(tmp_path, "rows.tsv", text))
+    assert [row.media for row in rows] == [(png(1),), (png(2),), (png(1),)]
+
+
 def test_the_first_header_is_the_header(tmp_path):
     path = written(
         tmp_path, "rows.csv", "image,type,label\na.png,photo,cat\na.png,photo,box\na.png,photo,dog\n"

@@ -83,6 +83,18 @@ def _items(value: Any) -> Any:
     return value if is_array or isinstance(value, list | tuple) else ()
 
 
+def fill_repeated_pictures(rows: list[dict[str, Any]]) -> None:
+    """VLMEvalKit stores a picture once. Later rows give its row's "index" as their "image"."""
+    stored = {
+        str(row["index"]): image
+        for row in rows
+        if "index" in row and isinstance(image := row.get("image"), str) and is_embedded(image)
+    }
+    for row in rows if stored else ():
+        if isinstance(image := row.get("image"), str | int) and str(image) in stored:
+            row["image"] = stored[str(image)]
+
+
 def located(item: Any, base: Path) -> Any:
     """The item in a form that `ask` takes, with a relative path found under `base`."""
     if isinstance(item, Mapping) and item and item.keys() <= {"bytes", "path"}:  # Hugging Face's form

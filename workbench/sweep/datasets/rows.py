@@ -17,7 +17,13 @@ from workbench.media.sources import limits
 from workbench.media.sources.download import url_name
 from workbench.sweep.datasets import choices
 from workbench.sweep.datasets.columns import ROLES, Roles, read_columns, with_chosen
-from workbench.sweep.datasets.pictures import StoredPicture, holds_media, is_embedded, located
+from workbench.sweep.datasets.pictures import (
+    StoredPicture,
+    fill_repeated_pictures,
+    holds_media,
+    is_embedded,
+    located,
+)
 from workbench.sweep.datasets.tables import Table, read_table
 from workbench.sweep.datasets.turns import first_exchange
 from workbench.sweep.datasets.values import (
@@ -109,6 +115,7 @@ class _RowReader:
         self._used: dict[str, dict[str, None]] = {role: {} for role in ROLES}
         table.entries = [(place, _checked(values)) for place, values in table.entries]
         rows = [values for _, values in table.entries if not isinstance(values, str)]
+        fill_repeated_pictures(rows)
         names = dict.fromkeys(name for values in rows for name in values)
         for name in (name for given in chosen.values() for name in given if name not in names):
             raise InputError(f"columns= names {name!r}, but the dataset has only {', '.join(names)}.")

@@ -184,7 +184,9 @@ class _RowReader:
             prompt, said, shown, has_more = first_exchange(*turns.values())
             answer, listed = said if answer is None else answer, listed or shown
             if has_more:
-                self._table.cautions.append("Only the first question and answer of a conversation are used.")
+                self._table.cautions.append(
+                    "Only the first question and answer of a conversation are used, and no system turn."
+                )
         if has_media and not given and not listed:
             raise InputError("the media is empty: name a file, or write [] for text alone.")
         for other in self._pictures:

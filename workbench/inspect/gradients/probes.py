@@ -69,7 +69,7 @@ class ProbingTapper(Tapper):
         self._found = found
         self._reached: set[tuple[Probe, int]] = set()
         self._captures: dict[Capture, Probed] = {}
-        watches = []
+        watches: list[Tap] = []
         for one in found:
             probe = one.probe
             if probe.site == PIXELS:

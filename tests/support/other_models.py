@@ -1,5 +1,7 @@
 """Small random checkpoints of models that run through transformers' classes, saved by transformers itself."""
 
+import re
+
 import torch
 import transformers as tf
 from tokenizers import pre_tokenizers
@@ -203,7 +205,9 @@ def save(folder, processor, config, dtype=torch.float32):
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim > 1:
-            parameter.data = noise * parameter[0].numel() ** -0.5
+            # A tower whose attention adds little keeps each token about its own pixels.
+            mixes = re.search(r"vis.*att.*\.(out_proj|o_proj|proj|projection_layer)\.", name)
+            parameter.data = noise * parameter[0].numel() ** -0.5 * (0.1 if mixes else 1)
         else:
             parameter.data = parameter.data + noise * (0.5 if "newline" in name else 0.1)
     model.to(dtype).save_pretrained(folder)

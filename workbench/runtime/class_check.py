@@ -45,8 +45,10 @@ def check_class(family: TransformersFamily, model: ClassModel, ops: Ops, dtype: 
     with refusing(name, "a trial question"):
         picture = Image.open(picture).convert("RGB").resize((168, 140))
         prompt, inputs = _both_readings(family, [picture])
-        if list(prompt.token_ids) != inputs["input_ids"][0].tolist():
-            raise UnservedError(name, "its processor makes other tokens of a prompt than we do")
+        if (our_ids := list(prompt.token_ids)) != (their_ids := inputs["input_ids"][0].tolist()):
+            at = next((i for i, (a, b) in enumerate(zip(our_ids, their_ids)) if a != b), len(our_ids) - 1)
+            a, b = (family.tokenizer.decode(ids[at : at + 3]) for ids in (their_ids, our_ids))
+            raise UnservedError(name, f"its processor puts {a!r} into a prompt where we put {b!r}")
         answer = family.tokenizer.encode_text(_ANSWER)
         theirs = _own_logits(
             family, model, prompt, own_pass.with_answer(inputs, answer, family.traits), dtype
@@ -95,6 +97,10 @@ def _own_logits(
         for key in sorted(options.keys() - {"inputs_embeds", "attention_mask", "position_ids"}):
             if isinstance(options[key], Tensor | list) and not key.endswith("token_type_ids"):
                 raise UnservedError(name, f"its decoder takes {key} beside the embeddings")
+        ids = inputs["input_ids"][0].to(whole.device)
+        is_text = ids != family.feature_token
+        if not torch.allclose(options["inputs_embeds"][0, is_text], model.embed(ids[is_text]), rtol=0.01):
+            raise UnservedError(name, "it changes the embeddings of tokens that are not a picture's")
         if (theirs := options.get("position_ids")) is not None:
             positions = torch.from_numpy(prompt.positions_of(0, len(places)))
             if not torch.equal(theirs[-3:].cpu(), model.angles(positions, positions[0]).cos):

@@ -68,7 +68,7 @@ class EditTarget(TokenSelector):
         size, view = np.array(visual.source_size, float), visual.views[-1]
         box = np.clip(self.box, 0, np.tile(size, 2))
         taken = [target.box for target in avoid if target.box and target.visual(prompt) is visual]
-        cell = np.array(view.rect[2:]) / (view.cols, view.rows)
+        cell = np.array(view.rect[2:]) / np.maximum((view.cols, view.rows), 1)  # a model may have no grid
         least, most = -box[:2], size - box[2:]
         by_cells = (np.arange(np.ceil(a / c), np.floor(b / c) + 1) * c for a, b, c in zip(least, most, cell))
         for xs, ys in by_cells, np.linspace(least, most, 9).T:

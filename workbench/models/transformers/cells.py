@@ -17,6 +17,7 @@ from workbench.prompt import Cells
 
 _BLUE = 200  # marks the picture, as no processor pads with it
 _LOW, _RANGE = 8, 239  # of the two ramps, which leaves room for a resampler's overshoot
+_SHORTEST_SIDE = 8  # in pixels; a shorter ramp is all edge
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -32,6 +33,8 @@ def coordinate_picture(size: tuple[int, int]) -> Image.Image:
 
 def read_rects(tiles: np.ndarray, size: tuple[int, int]) -> np.ndarray | None:
     """[tiles, 4]: where each tile of the coordinate picture lies. None if one is not a plain cut of it."""
+    if min(size) < _SHORTEST_SIDE:
+        return None
     rects = []
     for tile in tiles:
         inside = tile[..., 2] == _BLUE
@@ -99,8 +102,10 @@ def packed(rects: np.ndarray, count: int, size: tuple[int, int], model: Any) -> 
     boxes = rows.numpy()
     if len(boxes) != count:
         return without_grid(count, size, rects)
-    overview = np.arange(count) < side**2 * (len(rects) > 1)
-    if len(rects) > 1:
+    # Of a very thin picture's tiles no whole row may be left, and then the overview is all there is.
+    has_tiles = not np.isnan(boxes[side**2 :]).all()
+    overview = np.arange(count) < side**2 * has_tiles
+    if has_tiles:
         # Shrinking moves the cells apart and keeps their size, so each is widened to meet its neighbours.
         lines = int(np.isnan(boxes[:, 0]).sum())
         grid = boxes[side**2 :].reshape(lines, -1, 4)[:, :-1]

@@ -15,6 +15,7 @@ from workbench.errors import InputError
 from workbench.media import MediaOptions
 from workbench.models.family import Expansion, Family
 from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.shards import Shard
 from workbench.models.template import SpecialTokenEscaper, Turn
 from workbench.models.tokenizer import Tokenizer
@@ -24,7 +25,7 @@ from workbench.models.transformers.pictures import PictureReader
 from workbench.models.transformers.traits import TRAITS, Traits
 from workbench.prompt import Kind, Span, Stretches, Visual
 
-_BOX_MARKUP = ("<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>")
+_BOX_MARKUP = Qwen2VL.answer_markup | {"<ref>", "</ref>", "<box>", "</box>", "<quad>", "</quad>"}
 
 
 def has_class(model_type: str) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from workbench.grounding import Coordinates
+from workbench.models.qwen2_vl.family import Qwen2VL
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,14 @@ class Traits:
 _TILES, _PACKED, _THW = Traits(grid="tiles"), Traits(grid="packed"), Traits(grid="thw")
 
 TRAITS: dict[str, Traits] = {
-    **dict.fromkeys(("llava", "vipllava", "idefics3", "smolvlm"), _TILES),
+    **dict.fromkeys(("llava", "idefics3", "smolvlm"), _TILES),
+    **dict.fromkeys(("cohere2_vision", "deepseek_vl"), _TILES),
     **dict.fromkeys(("llava_next", "llava_next_video"), _PACKED),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _THW),
+    **dict.fromkeys(("qwen2_5_vl", "paddleocr_vl", "exaone4_5", "video_llama_3"), _THW),
+    **dict.fromkeys(("glm4v", "glm4v_moe", "glm46v", "glm_ocr", "glmga"), _THW),
+    "qwen2_vl": Traits(
+        grid="thw", coordinates=Qwen2VL.coordinates, grounding_prompt=Qwen2VL.grounding_prompt
+    ),
     "llava_onevision": Traits(grid="packed", splits_only_alone=True),
     "gemma3": Traits(
         grid="tiles",

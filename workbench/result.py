@@ -29,6 +29,7 @@ from workbench.inspect.selector import TextTokens, Tokens
 from workbench.inspect.tensors.activations import activations
 from workbench.inspect.tensors.capture import captured
 from workbench.inspect.tensors.confidence import Confidence, confidence
+from workbench.inspect.tensors.experts import ExpertMap, expert_map
 from workbench.inspect.tensors.lens import Lens, lens
 from workbench.inspect.tensors.score import Scores, score
 from workbench.outputs import CompletionOutput, Logprob, logprob_table
@@ -260,6 +261,10 @@ class Result:
         With of="prompt" or of="answer", `tokens` counts, or finds its word, in that part alone.
         """
         return activations(self._run, site, layer, tokens, of, media_of(tokens, media), spatial)
+
+    def experts(self, layer: int, *, media: int = 0) -> ExpertMap:
+        """Which of a layer's experts each cell of a picture was sent to. See docs/experts.md."""
+        return expert_map(self._run, layer, media)
 
     @layer_or_layers
     def gradients(

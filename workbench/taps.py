@@ -30,6 +30,7 @@ SITES = {
     "head_out": ("token", "head", "channel"),
     "attn_out": ("token", "width"),
     "resid_mid": ("token", "width"),
+    "router": ("token", "expert"),  # probabilities over all experts, before the likeliest are chosen
     "mlp_act": ("token", "neuron"),
     "mlp_out": ("token", "width"),
     "resid_post": ("token", "width"),

@@ -74,8 +74,8 @@ def test_no_family_is_left_out():
     assert BUILDERS.keys() == FAMILIES.keys()
 
 
-def test_every_site_can_be_read_and_the_logits_are_the_answers(result):
-    for site in SITES:
+def test_every_site_can_be_read_and_the_logits_are_the_answers(name, result):
+    for site in SITES.keys() - {"mlp_act" if name.endswith("moe") else "router"}:
         values = result.activations(site, None if site in LAYERLESS_SITES else 1)
         assert values.isfinite().all() and values.any(), site
     start = len(result.prompt_token_ids) - 1

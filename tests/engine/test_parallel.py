@@ -30,7 +30,7 @@ from workbench.engine.runner import Runner
 from workbench.taps import SITES, Capture, Edit, Knockout
 
 PATIENCE = 30  # seconds; far more than is needed, and far less than any collective's timeout
-DECODER_SITES = [site for site in SITES if not site.startswith("vision.")]
+DECODER_SITES = [site for site in SITES if not site.startswith("vision.") and site != "router"]
 
 
 @pytest.fixture(scope="module")

@@ -28,7 +28,7 @@ from workbench.layers.step import Tapped
 from workbench.layers.tapping import Tapper
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.loading.quantization import use_int4
+from workbench.models.loading.quantization import use_quantized
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
 from workbench.runtime.parsing import from_question
@@ -67,7 +67,7 @@ def family_with(folder, shape, **changes):
 def runner_parts(family, shard, card, packed=False):
     model = family.build_model(shard)
     if packed:
-        use_int4(model, Scheme("gptq", 128), lambda stem: stem.startswith("model.layers."))
+        use_quantized(model, Scheme("gptq", 128), lambda stem: stem.startswith("model.layers."))
     for module in model.held().values():
         allocate(module, card, HALF, HALF)
     return model, select_ops(torch.device("cuda", 0), HALF, self_check=False), HALF, card, 2**30

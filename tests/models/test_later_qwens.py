@@ -1,7 +1,5 @@
 """What only Qwen2.5-VL or Qwen3-VL does. The cases that they share with Qwen2-VL are in the parity file."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -11,9 +9,8 @@ from tests.support.agreement import GREEDY, STEPS, assert_agrees
 from tests.support.cases import moving_texture, one_picture, texture, user, video_part
 from tests.support.checkpoints import build_qwen2_5_vl, build_qwen3_vl
 from tests.support.oracle import Oracle
-from workbench import LLM, InputError, Video
+from workbench import LLM, Video
 from workbench.media import MediaOptions
-from workbench.models.registry import FAMILIES
 
 
 def oracle_of(llm):
@@ -105,10 +102,3 @@ def test_other_layouts_and_what_transformers_saves_today(tmp_path, build, option
     for model in folder, tmp_path / "saved":
         with LLM(model, device="cpu") as llm:
             assert_agrees(llm.chat(messages, GREEDY)[0], reference)
-
-
-def test_the_mixture_of_experts_is_refused_by_name(tmp_path):
-    config = {"model_type": "qwen3_vl_moe", "architectures": ["Qwen3VLMoeForConditionalGeneration"]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(InputError, match=f"Qwen3VLMoeForConditionalGeneration.*{', '.join(FAMILIES)}"):
-        LLM(tmp_path)

@@ -115,7 +115,7 @@ def write_random_weights(folder: Path) -> None:
 
     from workbench.layers.weight_loading import weight_loaders_of
     from workbench.models.loading.checkpoint import Checkpoint
-    from workbench.models.loading.quantization import read_scheme, use_int4
+    from workbench.models.loading.quantization import read_scheme, use_quantized
     from workbench.models.registry import family_of
 
     family = family_of(Checkpoint.find(folder))
@@ -124,7 +124,7 @@ def write_random_weights(folder: Path) -> None:
     codes = torch.randint(-(2**31), 2**31, noise.shape, generator=generator).int()
     sources = {"qweight": codes, "qzeros": codes, "scales": noise.abs().half() / 5}
     if scheme := read_scheme(family.checkpoint):
-        use_int4(model, scheme, lambda stem: stem.startswith("model.layers."))
+        use_quantized(model, scheme, lambda stem: stem.startswith("model.layers."))
         noise = noise.half()  # as in the releases
     shapes = {name: loader.shape for name, loader in weight_loaders_of(model).items()}
     if family.spec.delta:

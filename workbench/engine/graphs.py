@@ -29,7 +29,9 @@ _RETRY_AFTER = 256
 _CAPTURING = threading.Lock()
 
 
-def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool, recurrent: bool = False) -> str | None:
+def why_no_graphs(
+    device: torch.device, ops: Ops, enforce_eager: bool, recurrent: bool = False, experts: bool = False
+) -> str | None:
     if device.type != "cuda":
         return "they need a card"
     if enforce_eager:
@@ -38,6 +40,10 @@ def why_no_graphs(device: torch.device, ops: Ops, enforce_eager: bool, recurrent
         return "the reference attention reads lengths on the host"
     if recurrent and any(ops.choices[op].backend != "triton" for op in ("causal_conv", "delta_rule")):
         return "the reference delta net reads lengths on the host"
+    if experts and any(
+        ops.choices[op].backend != "triton" for op in ("grouped_linear", "grouped_linear_fp8")
+    ):
+        return "the reference experts read the router's choices on the host"
     return None
 
 

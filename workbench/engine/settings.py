@@ -3,6 +3,7 @@
 # ruff: noqa: RUF009  # setting() returns a dataclass field
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -42,6 +43,14 @@ def _check_media_io(name: str, value: Any) -> dict[str, Any]:
     return dict(value)
 
 
+def _check_overrides(name: str, value: Any) -> dict[str, Any]:
+    overrides = checks.check_dict(name, value, "a dict of settings in config.json")
+    try:
+        return json.loads(json.dumps(dict(overrides)))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must hold only what config.json can ({error}): use plain values.") from None
+
+
 _LIMITS = Kind(checks.mapping, _check_limits)
 _MEDIA_SETTINGS = Kind(checks.mapping, lambda name, value: MediaOptions.parse(value).given())
 
@@ -54,6 +63,9 @@ class EngineConfig:
     revision: str | None = setting(None, TEXT, "a branch, tag or commit on the hub")
     adapter: str | os.PathLike[str] | None = setting(None, TEXT, "a PEFT LoRA, by hub name or folder")
     tokenizer: Any = setting(None, TEXT, "the hub name or folder with the tokenizer, template and processor")
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None, Kind(checks.mapping, _check_overrides), "changes to config.json, such as YaRN, as JSON"
+    )
     seed: int | None = setting(None, whole(), "seeds the requests that bring none")
     max_model_len: int | None = setting(None, whole(2), "the context, in tokens")
     max_num_seqs: int = setting(64, whole(1), "sequences in one batch")
@@ -75,7 +87,7 @@ class EngineConfig:
     )
     tensor_parallel_size: int = setting(1, whole(1), "how many cards, or CPU processes, share the decoder")
     quantization: str | None = setting(
-        None, choice("gptq", "awq"), "gptq or awq; detected from the checkpoint"
+        None, choice("gptq", "awq", "fp8"), "gptq, awq or fp8; detected from the checkpoint"
     )
     kernels: str = setting(
         "auto", choice("auto", "reference", "triton", what="kernel set"), "auto, reference or triton"

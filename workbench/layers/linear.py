@@ -70,14 +70,38 @@ class Linear(Projection):
         }
 
     def _fill(self, rows: slice, part: ShardRange, stored: Tensor) -> None:
-        _copy_padded(self.weight[rows], stored.flatten(1)[part.held, self.inputs.held])
+        copy_padded(self.weight[rows], stored.flatten(1)[part.held, self.inputs.held])
+
+
+class GroupedLinear(Projection):
+    """A `Linear` for each expert. Row t * count + c of the result is that of expert `experts[t, c]`."""
+
+    extra_ops = ("grouped_linear",)
+
+    def __init__(self, count: int, inputs: int | ShardRange, outputs: Mapping[str, int | ShardRange]) -> None:
+        parts = {name: ShardRange.of(size) for name, size in outputs.items()}
+        super().__init__(ShardRange.of(inputs), parts, bias=False)
+        self.weight = unloaded(count, self.outputs, self.inputs.size)
+
+    def forward(self, x: Tensor, ops: Ops, experts: Tensor) -> Tensor:
+        return ops.grouped_linear(x, self.weight, experts)
+
+    def weight_loaders(self, path: str) -> dict[str, WeightLoader]:
+        count, inputs = len(self.weight), self.inputs.total
+        return {
+            f"{stem}.weight": WeightLoader((count, part.total, inputs), partial(self._fill, rows, part))
+            for stem, part, rows in self.stems(path)
+        }
+
+    def _fill(self, rows: slice, part: ShardRange, stored: Tensor) -> None:
+        self.weight[:, rows].copy_(stored[:, part.held, self.inputs.held])
 
 
 def _copy_rows(target: Tensor, part: ShardRange, stored: Tensor) -> None:
-    _copy_padded(target, stored[part.held])
+    copy_padded(target, stored[part.held])
 
 
-def _copy_padded(target: Tensor, values: Tensor) -> None:
+def copy_padded(target: Tensor, values: Tensor) -> None:
     if values.shape != target.shape:
         target = target.zero_()[tuple(map(slice, values.shape))]
     target.copy_(values)

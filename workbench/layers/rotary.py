@@ -11,6 +11,31 @@ from workbench.layers.transfer import to_device
 
 
 @dataclass(frozen=True)
+class Yarn:
+    """A longer context: slow frequencies are slowed by `factor`, and fast ones are left alone."""
+
+    factor: float
+    trained_length: int
+    gain: float  # of cos and sin, so it touches only the channels that rotate
+    # A frequency is fast or slow by how often it turns in the trained length. A ramp lies between.
+    fast_turns: float = 32
+    slow_turns: float = 1
+    whole_ends: bool = True  # the ramp's ends are rounded outwards
+
+    def stretched(self, frequencies: Tensor, theta: float) -> Tensor:
+        count = len(frequencies)
+        low, high = (
+            count * math.log(self.trained_length / (2 * math.pi * turns)) / math.log(theta)
+            for turns in (self.fast_turns, self.slow_turns)
+        )
+        if self.whole_ends:
+            low, high = math.floor(low), math.ceil(high)
+        low, high = max(low, 0), min(high, 2 * count - 1)
+        ramp = ((torch.arange(count, device="cpu") - low) / (high - low or 1e-3)).clamp(0, 1)
+        return frequencies / self.factor * ramp + frequencies * (1 - ramp)
+
+
+@dataclass(frozen=True)
 class RopeSpec:
     theta: float
     sections: tuple[int, ...] | None = None  # M-RoPE: how many frequencies follow time, row and column
@@ -18,6 +43,7 @@ class RopeSpec:
     # Qwen-VL-Chat's two ways past its trained length. Each is that length, or None when off.
     ntk_length: int | None = None
     logn_length: int | None = None
+    yarn: Yarn | None = None
 
     def ntk_level(self, prompt_length: int) -> int:
         """Dynamic NTK: how many doublings of the trained length the prompt needs. Decoding keeps it."""
@@ -39,16 +65,21 @@ class Rotary:
     """The decoder's angles, from (time, row, column) positions."""
 
     def __init__(self, spec: RopeSpec, head_dim: int, context: int, device: torch.device) -> None:
-        self._logn_length = spec.logn_length
+        self._logn_length, self._yarn = spec.logn_length, spec.yarn
         stretches = [(2 ** (level + 1) - 1) for level in range(spec.ntk_level(context) + 1)]
         bases = [spec.theta * stretch ** (head_dim / (head_dim - 2)) for stretch in stretches]
-        self._frequencies = torch.stack([inverse_frequencies(base, head_dim) for base in bases]).to(device)
+        levels = [inverse_frequencies(base, head_dim) for base in bases]
+        if spec.yarn is not None:
+            levels = [spec.yarn.stretched(level, spec.theta) for level in levels]
+        self._frequencies = torch.stack(levels).to(device)
         self._axes = torch.tensor(_axis_of_each_frequency(spec, head_dim // 2)).to(device)
 
     def __call__(self, positions: Tensor, ntk_levels: Tensor) -> Angles:
         """From int64 [3, tokens] and [tokens]."""
         frequencies = self._frequencies.index_select(0, ntk_levels)
         angles = positions.T.index_select(1, self._axes).float() * frequencies
+        if self._yarn is not None:
+            return Angles(angles.cos() * self._yarn.gain, angles.sin() * self._yarn.gain)
         if self._logn_length is None:
             return Angles(angles.cos(), angles.sin())
         scale = ((positions[0] + 1).float().log() / math.log(self._logn_length)).clamp_(min=1)

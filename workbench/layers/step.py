@@ -41,6 +41,14 @@ class Step:
         """From the heads or neurons at `site` back to [tokens, width]. Several ranks add up their shares."""
         return projection(x.flatten(1), self.ops)
 
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        """x is this rank's share of a block's output."""
+        return x
+
+    def watches(self, site: str, layer: int) -> bool:
+        """For a site whose tensor is computed only if a tap wants it."""
+        return any(entry.tapper.at(site, layer) for entry in self.tapped)
+
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
         """Let the requests capture or edit x. Returns x itself unless one edited it."""
         given = x

@@ -50,7 +50,12 @@ def in_float32(state: VisionPass, device: torch.device) -> VisionPass:
         return call
 
     plain = select_ops(device, torch.float32, "reference")
-    ops = replace(plain, linear=with_wide_bias(plain.linear), linear_int4=with_wide_bias(plain.linear_int4))
+    ops = replace(
+        plain,
+        linear=with_wide_bias(plain.linear),
+        linear_int4=with_wide_bias(plain.linear_int4),
+        linear_fp8=with_wide_bias(plain.linear_fp8),
+    )
     return replace(state, ops=ops, dtype=torch.float32)
 
 

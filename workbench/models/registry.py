@@ -8,6 +8,7 @@ from workbench.models.qwen2_5_vl.family import Qwen25VL
 from workbench.models.qwen2_vl.family import Qwen2VL
 from workbench.models.qwen3_5.family import Qwen35
 from workbench.models.qwen3_vl.family import Qwen3VL
+from workbench.models.qwen_moe.family import Qwen3VLMoe, Qwen35Moe
 from workbench.models.qwen_vl.family import QwenVL
 from workbench.models.smolvlm.family import SmolVLM2
 from workbench.models.transformers.family import TransformersFamily, has_class
@@ -16,7 +17,9 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VLMoe,
     "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
     "qwen": QwenVL,
     "idefics3": Idefics3,
     "smolvlm": SmolVLM2,

@@ -22,6 +22,7 @@ class Shard:
     neurons: ShardRange
     delta_key_heads: ShardRange
     delta_value_heads: ShardRange
+    expert_neurons: ShardRange  # of each expert
 
     @property
     def first_with_kv(self) -> bool:
@@ -49,16 +50,21 @@ def plan_shards(spec: DecoderSpec, ranks: int) -> list[Shard]:
             for kv, holders in enumerate(_split(ranks, spec.kv_heads))
             for q in _split(group, holders.size)
         ]
-    run = math.gcd(spec.mlp_width, _NEURONS_AT_ONCE)
-    while spec.mlp_width // run < ranks:
-        run //= 2
-    neurons = _split(spec.mlp_width // run, ranks)
+    neurons = _split_neurons(spec.mlp_width, ranks)
+    of_experts = _split_neurons(spec.experts.width if spec.experts else 0, ranks)
     key_heads = _split(spec.delta.key_heads if spec.delta else 0, ranks)
     readers = spec.delta.value_heads // spec.delta.key_heads if spec.delta else 0
     return [
-        Shard(rank, *attention[rank], neurons[rank] * run, key_heads[rank], key_heads[rank] * readers)
-        for rank in range(ranks)
+        Shard(rank, *attention[rank], neurons[rank], keys, keys * readers, of_experts[rank])
+        for rank, keys in enumerate(key_heads)
     ]
+
+
+def _split_neurons(total: int, ranks: int) -> list[ShardRange]:
+    run = math.gcd(total, _NEURONS_AT_ONCE)
+    while run > 1 and total // run < ranks:
+        run //= 2
+    return [part * run for part in _split(total // run, ranks)]
 
 
 def _split(total: int, parts: int) -> list[ShardRange]:

@@ -52,9 +52,10 @@ class Runtime:
         defaults = MediaOptions.parse(config.mm_processor_kwargs)
         self.seeds = random.Random(config.seed)  # for requests that bring none
 
-        self.family = family = family_of(
-            open_checkpoint(model, config.revision, config.adapter, config.tokenizer), config.model_impl
+        checkpoint = open_checkpoint(
+            model, config.revision, config.adapter, config.tokenizer, config.hf_overrides
         )
+        self.family = family = family_of(checkpoint, config.model_impl)
         self.tokenizer = family.tokenizer
         spec = family.spec
         config.context(spec)
@@ -142,7 +143,13 @@ class Runtime:
             self.why_no_graphs = why_no_replay(self.ops, config.enforce_eager)
             runner.graphs = None if self.why_no_graphs else DecodeReplay()
             return runner
-        self.why_no_graphs = why_no_graphs(device, self.ops, config.enforce_eager, recurrent=bool(state))
+        self.why_no_graphs = why_no_graphs(
+            device,
+            self.ops,
+            config.enforce_eager,
+            recurrent=bool(state),
+            experts=model.spec.experts is not None,
+        )
         if self.why_no_graphs is None:
             runner.graphs = DecodeGraphs(config.max_num_seqs, self.capacity.context, device)
         return runner

@@ -94,7 +94,8 @@ class Explanation(str):
 
 def explain(runtime: Runtime) -> Explanation:
     facts = runtime.describe()
-    packed = f"4-bit {facts['quantization']} and " if facts["quantization"] else ""
+    method = facts["quantization"]
+    packed = f"{8 if method == 'fp8' else 4}-bit {method} and " if method else ""
     lines = [
         f"{facts['model']} on {facts['device']}: {runtime.weight_bytes / 2**20:,.0f} MiB of "
         f"{packed}{facts['weights']} weights, computing in {facts['dtype']}, "
@@ -111,6 +112,8 @@ def explain(runtime: Runtime) -> Explanation:
             "KV heads": [shard.kv_heads.size for shard in shards],
             "neurons": [shard.neurons.size for shard in shards],
         }
+        if runtime.family.spec.experts:
+            shares["neurons of each expert"] = [shard.expert_neurons.size for shard in shards]
         division = ", ".join(f"{'+'.join(map(str, sizes))} {name}" for name, sizes in shares.items())
         lines.append(
             f"{len(shards)} ranks over {'NCCL' if runtime.device.type == 'cuda' else 'gloo'}: {division}"

@@ -47,6 +47,7 @@ def _loading(runtime: Runtime) -> str:
         "revision": facts.get("adapter_revision") if "base_model" in facts else facts["revision"],
         "adapter": None if runtime.config.adapter is None else facts["adapter"],
         "tokenizer": None if runtime.config.tokenizer is None else facts.get("tokenizer"),
+        "hf_overrides": checkpoint.overrides,
         "device": facts["device"],
         # Only "auto" stores weights in one type and computes in another.
         "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else None,

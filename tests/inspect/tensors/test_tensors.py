@@ -78,7 +78,7 @@ def expected(eager, messages, result):
     }
 
 
-@pytest.mark.parametrize("site", sorted(SITES.keys() - {"q"}))
+@pytest.mark.parametrize("site", sorted(SITES.keys() - {"q", "router"}))
 def test_each_site_equals_transformers(result, expected, site):
     ours = result.activations(site, None if site in ("embed", "logits", "vision.out") else 1)
     assert ours.dtype == torch.float32

@@ -87,7 +87,7 @@ def test_a_truncated_shard_is_named(copy):
     ("change", "message"),
     [
         ({"model_type": "moondream1"}, r"'moondream1'.*Supported: qwen2_vl"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, "linear"),
         ({"use_sliding_window": True}, "use_sliding_window"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
     ],

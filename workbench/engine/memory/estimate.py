@@ -18,7 +18,7 @@ from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.models.family import Family
 from workbench.models.loading.loader import DTYPES, Precision, expected_precision, lacks_bfloat16
-from workbench.models.loading.quantization import use_int4
+from workbench.models.loading.quantization import Quantization, use_quantized
 from workbench.models.model import Model
 from workbench.models.shards import Shard, plan_shards
 from workbench.models.transformers.family import TransformersFamily
@@ -26,6 +26,7 @@ from workbench.models.transformers.family import TransformersFamily
 # Without max_model_len the context shrinks to the room that there is, but less than this is of no use.
 _LEAST_CONTEXT = 1024
 _USUAL_INT4 = Scheme("gptq", 128)
+_USUALLY_FLOAT = (".gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _RANK_COUNTS = (2, 4, 8, 16)
 
 
@@ -47,7 +48,7 @@ class LoadPlan:
 
     family: Family
     config: EngineConfig
-    scheme: Scheme | None
+    scheme: Quantization | None
     dtype: torch.dtype | None
     device: torch.device
 
@@ -79,7 +80,8 @@ class LoadPlan:
         cache = self.context * self.family.kv_bytes_per_token(precision.compute, shard)
         cache += (SPARE_ROWS + 1) * self.family.recurrent_bytes(precision.compute, shard)
         tokens = min(config.max_num_batched_tokens, config.context(spec))
-        step = tokens * (3 * shard.neurons.size + 4 * spec.width) * precision.compute.itemsize
+        routed = spec.experts.per_token * (3 * shard.expert_neurons.size + spec.width) if spec.experts else 0
+        step = tokens * (3 * shard.neurons.size + routed + 4 * spec.width) * precision.compute.itemsize
         # Unless it is given a size, the cache gets only its share of what the weights leave.
         working = max(cache + step, 0 if config.kv_cache_memory_bytes else round(cache / KV_SHARE))
         return MemoryEstimate(self._weight_bytes(shard, precision), working)
@@ -91,12 +93,16 @@ class LoadPlan:
         kinds = Counter(self.family.layer_kinds)  # one layer stands for all of its kind
         model = Model(spec, self.family.build_tower(), list(kinds), shard)
         if self.scheme is not None:
-            use_int4(model, self.scheme, lambda stem: stem.startswith("model.layers."))
+            use_quantized(model, self.scheme, _is_usually_packed)
         for module in model.held().values():
             allocate(module, torch.device("meta"), precision.weights, precision.compute)
         repeats = zip(model.model.layers, kinds.values())
         others = sum((count - 1) * own.nbytes for layer, count in repeats for own in layer.parameters())
         return model.nbytes + others
+
+
+def _is_usually_packed(stem: str) -> bool:
+    return stem.startswith("model.layers.") and not stem.endswith(_USUALLY_FLOAT)
 
 
 def check_fit(load: LoadPlan, free: int, total: int) -> None:

@@ -88,8 +88,14 @@ class RankStep(Step):
         x = self._gather(_SHARDED[site], x) if projection.reads_whole else x
         return self.group.sum(super().project_out(projection, site, x))
 
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        return self.group.sum(x)
+
+    def watches(self, site: str, layer: int) -> bool:
+        return (site, layer) in self.plan.watched
+
     def tap(self, site: str, layer: int, x: Tensor) -> Tensor:
-        if (site, layer) not in self.plan.watched:
+        if not self.watches(site, layer):
             return x
         axis = (_SHARDED_IN_DELTA_NETS if layer in self.recurrent else _SHARDED).get(site)
         whole = self.whole.tap(site, layer, self._gather(axis, x) if axis else x)

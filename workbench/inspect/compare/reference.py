@@ -49,7 +49,7 @@ class Reference:
         import transformers
 
         own = run.runtime.family.checkpoint
-        checkpoint = own if weights is None else open_checkpoint(weights)
+        checkpoint = own if weights is None else open_checkpoint(weights, hf_overrides=own.overrides)
         _check(run, checkpoint)
         self.adapter = ADAPTERS[own.config["model_type"]]
         self.version: str = transformers.__version__

@@ -188,7 +188,9 @@ ADAPTERS: dict[str, Adapter] = {
     "qwen2_vl": QwenAdapter(video_since="5.27"),
     "qwen2_5_vl": QwenAdapter(windowed=True, video_since="5.27"),
     "qwen3_vl": QwenAdapter(),
+    "qwen3_vl_moe": QwenAdapter(),
     "qwen3_5": QwenAdapter(),
+    "qwen3_5_moe": QwenAdapter(),
     "idefics3": Idefics3Adapter(),
     "smolvlm": SmolVLM2Adapter(),
 }

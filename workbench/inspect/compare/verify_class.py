@@ -78,7 +78,9 @@ def compare(
     budget: int,
 ) -> list[Stage]:
     """The stages from the embeddings on. The tower is the class's own on both sides, so it is one stage."""
-    checkpoint = family.checkpoint if weights is None else open_checkpoint(weights)
+    checkpoint = family.checkpoint
+    if weights is not None:
+        checkpoint = open_checkpoint(weights, hf_overrides=checkpoint.overrides)
     other = family if weights is None else TransformersFamily(checkpoint)
     if first_difference(*([f.title, f.spec.layers, f.spec.width] for f in (family, other))) is not None:
         raise InputError(

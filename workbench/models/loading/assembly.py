@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from workbench.models.loading.checkpoint import (
     TemporaryFolder,
 )
 from workbench.models.loading.objects import save_model, save_processor
+from workbench.models.loading.overrides import overridden
 
 # Files that belong together, and so come from one place. A place has a group if it has one of the first.
 _TOKENIZER = (
@@ -31,7 +32,11 @@ _Group = tuple[tuple[str, ...], tuple[str, ...]]
 
 
 def open_checkpoint(
-    model: Any, revision: str | None = None, adapter: Any = None, tokenizer: Any = None
+    model: Any,
+    revision: str | None = None,
+    adapter: Any = None,
+    tokenizer: Any = None,
+    hf_overrides: Mapping[str, Any] | None = None,
 ) -> Checkpoint:
     """The arguments are those of `LLM`. A checkpoint that is whole by itself is returned as it is."""
     if isinstance(model, nn.Module):
@@ -53,7 +58,7 @@ def open_checkpoint(
             if not (_holder(places, _TOKENIZER) and _holder(places, _PROCESSOR)):
                 with suppress(InputError):  # whatever then misses a file says to give tokenizer=
                     places.append(Checkpoint.find(origin))
-    if len(places) == 1:
+    if len(places) == 1 and not hf_overrides:
         return base
 
     scratch = TemporaryFolder()
@@ -63,13 +68,17 @@ def open_checkpoint(
             lenders += [holder] if holder not in (base, lora, *lenders) else []
             scratch.link(holder.folder / name for name in group[0] + group[1])
     scratch.link([base.folder / "generation_config.json"])
+    config = overridden(base.config, hf_overrides) if hf_overrides else None
     if changes and (rows := changes.vocab_size) and rows != base.text_config.get("vocab_size", rows):
-        (scratch.path / "config.json").write_text(json.dumps(_with_vocab_size(base.config, rows)))
+        config = _with_vocab_size(config or base.config, rows)
+    if config is not None:
+        (scratch.path / "config.json").write_text(json.dumps(config))
     else:
         scratch.link([base.folder / "config.json"])
     if lora is not None:
         scratch.link([lora.folder / ADAPTER_CONFIG, lora.fetch_adapter()], ADAPTER_FOLDER)
-    return Checkpoint(given.name, scratch.path, base.revision, scratch, Parts(base, lora, tuple(lenders)))
+    parts = Parts(base, lora, tuple(lenders), hf_overrides)
+    return Checkpoint(given.name, scratch.path, base.revision, scratch, parts)
 
 
 def _find_adapter(model: Checkpoint, adapter: Any) -> Checkpoint | None:

@@ -9,7 +9,7 @@ import re
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,6 +59,7 @@ class Parts:
     base: Checkpoint
     adapter: Checkpoint | None
     lenders: tuple[Checkpoint, ...]  # of tokenizer, template and processor files, apart from those two
+    overrides: Mapping[str, Any] | None = None  # of the base's config.json
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,12 @@ class Checkpoint:
     def adapter(self) -> Checkpoint | None:
         return self.parts.adapter if self.parts else None
 
-    def origins(self) -> dict[str, str]:
-        """The names of whatever else this checkpoint was gathered from."""
+    @property
+    def overrides(self) -> Mapping[str, Any] | None:
+        return self.parts.overrides if self.parts else None
+
+    def origins(self) -> dict[str, Any]:
+        """Whatever else this checkpoint was gathered from."""
         if self.parts is None:
             return {}
         names = {
@@ -131,6 +136,7 @@ class Checkpoint:
             "adapter": self.adapter and self.adapter.name,
             "adapter_revision": self.adapter and self.adapter.revision,
             "tokenizer": " and ".join(lender.name for lender in self.parts.lenders),
+            "hf_overrides": self.overrides,
         }
         return {role: name for role, name in names.items() if name}
 

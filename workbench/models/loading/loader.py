@@ -9,12 +9,12 @@ import torch
 
 from workbench.errors import InputError, unknown_name
 from workbench.layers.parameter import allocate
-from workbench.layers.quantized.int4_formats import Scheme
+from workbench.layers.quantized.linear_fp8 import SCALES, Fp8Scheme
 from workbench.layers.weight_loading import WeightLoader, weight_loaders_of
 from workbench.models.family import Family
 from workbench.models.loading.adapting import attach_updates, take_apart
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.loading.quantization import read_scheme, use_int4
+from workbench.models.loading.quantization import Quantization, read_scheme, use_quantized
 from workbench.models.loading.weights import Stored, check_weights, fill_weights, list_weights
 from workbench.models.model import Model
 from workbench.models.shards import Shard
@@ -81,8 +81,11 @@ def load_model(
     for tensor in fillers.values():
         if tensor.read().any():
             raise InputError(f"{tensor.name} is not zero, but the model has no such bias: download it again.")
+    for name, tensor in stored.items():
+        if tensor.dtype == torch.float8_e4m3fn and name.removesuffix("weight") + SCALES not in stored:
+            raise InputError(f"{tensor.name} is stored in FP8, but has no {SCALES}: download it again.")
 
-    floats = [tensor for name, tensor in stored.items() if not name.endswith(".scales")]
+    floats = [tensor for name, tensor in stored.items() if not name.endswith((".scales", SCALES))]
     precision = Precision(dtype, dtype) if dtype else _automatic_precision(floats, device)
     precision = _for_adapter(family.checkpoint, precision)
     for module in model.held().values():
@@ -115,13 +118,14 @@ def load_class(
 
 
 def build_model(
-    family: Family, stored: Collection[str], scheme: Scheme | None, shard: Shard | None = None
+    family: Family, stored: Collection[str], scheme: Quantization | None, shard: Shard | None = None
 ) -> Model:
     """On the meta device, in the form that the stored tensors' names call for."""
     model = family.build_model(shard, stored_head="lm_head.weight" in stored or "lm_head.qweight" in stored)
     if scheme is not None:
         # Configs do not reliably say what was left in float.
-        use_int4(model, scheme, lambda stem: f"{stem}.qweight" in stored)
+        mark = SCALES if isinstance(scheme, Fp8Scheme) else "qweight"
+        use_quantized(model, scheme, lambda stem: f"{stem}.{mark}" in stored)
     return model
 
 
@@ -181,7 +185,7 @@ def _filler_biases(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoa
 def _automatic_precision(stored: Iterable[Stored], device: torch.device) -> Precision:
     """Weights stay as stored. A CPU computes in float32, which it does far faster than half precision."""
     matrices = {tensor.dtype for tensor in stored if len(tensor.shape) > 1 and tensor.dtype.is_floating_point}
-    weights = reduce(torch.promote_types, matrices)
+    weights = reduce(torch.promote_types, matrices - {torch.float8_e4m3fn})
     if device.type == "cpu":
         return Precision(weights, torch.float32)
     if weights == torch.bfloat16 and lacks_bfloat16(device):

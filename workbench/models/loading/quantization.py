@@ -1,4 +1,4 @@
-"""Read a checkpoint's quantisation settings, and give a model the 4-bit projections that it calls for."""
+"""Read a checkpoint's quantisation settings, and give a model the projections that they call for."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,18 +6,21 @@ from typing import Any
 from torch import nn
 
 from workbench.errors import InputError
-from workbench.layers.linear import Linear
+from workbench.layers.linear import GroupedLinear, Linear
 from workbench.layers.quantized.int4_formats import Scheme
+from workbench.layers.quantized.linear_fp8 import Fp8GroupedLinear, Fp8Linear, Fp8Scheme
 from workbench.layers.quantized.linear_int4 import Int4Linear
 from workbench.models.loading.checkpoint import Checkpoint
+from workbench_kernels.fp8 import BLOCK_WIDTHS
 from workbench_kernels.int4 import BLOCK
 
+Quantization = Scheme | Fp8Scheme
 METHODS = ("gptq", "awq")
 # Each layout that can be read, and what it adds to a stored zero.
 _LAYOUTS = {"gptq": {"gptq": 1, "gptq_v2": 0}, "awq": {"gemm": 0}}
 
 
-def read_scheme(checkpoint: Checkpoint, asked: str | None = None) -> Scheme | None:
+def read_scheme(checkpoint: Checkpoint, asked: str | None = None) -> Quantization | None:
     """None for an unquantised checkpoint. `asked` is the caller's `quantization`, which must agree."""
     config = checkpoint.text_config.get("quantization_config") or checkpoint.config.get("quantization_config")
     scheme = _parse(checkpoint.name, config) if config else None
@@ -30,21 +33,37 @@ def read_scheme(checkpoint: Checkpoint, asked: str | None = None) -> Scheme | No
     return scheme
 
 
-def use_int4(model: nn.Module, scheme: Scheme, is_packed: Callable[[str], bool]) -> None:
+def use_quantized(model: nn.Module, scheme: Quantization, is_packed: Callable[[str], bool]) -> None:
     """Replace each projection for whose stored name `is_packed` holds."""
     for path, module in list(model.named_modules()):
-        if isinstance(module, Linear) and any(is_packed(stem) for stem, _, _ in module.stems(path)):
-            model.set_submodule(path, Int4Linear(module, scheme))
+        if isinstance(module, GroupedLinear) and isinstance(scheme, Scheme):
+            raise InputError(
+                f"The model is quantised with {scheme.method}, which is not supported for a mixture of "
+                "experts: load its FP8 or unquantised release."
+            )
+        if isinstance(module, Linear | GroupedLinear) and any(is_packed(s) for s, _, _ in module.stems(path)):
+            if isinstance(scheme, Scheme):
+                model.set_submodule(path, Int4Linear(module, scheme))
+            else:
+                packed = Fp8Linear if isinstance(module, Linear) else Fp8GroupedLinear
+                model.set_submodule(path, packed(module, scheme))
 
 
-def _parse(name: str, config: Mapping[str, Any]) -> Scheme:
+def _parse(name: str, config: Mapping[str, Any]) -> Quantization:
     def refusal(what: str) -> InputError:
         return InputError(
-            f"{name!r} is quantised with {what}, which is not supported: load a GPTQ-Int4, a 4-bit AWQ or "
-            "an unquantised release."
+            f"{name!r} is quantised with {what}, which is not supported: load a GPTQ-Int4, a 4-bit AWQ, "
+            "an FP8 in blocks or an unquantised release."
         )
 
     method = str(config.get("quant_method")).lower()
+    if method == "fp8":
+        if (activations := config.get("activation_scheme", "dynamic")) != "dynamic":
+            raise refusal(f"'fp8' and {activations!r} scales for activations")
+        match block := config.get("weight_block_size"):
+            case [int(height), int(width)] if height > 0 and width in BLOCK_WIDTHS:
+                return Fp8Scheme((height, width))
+        raise refusal(f"'fp8' at weight_block_size {block!r} (a block is {BLOCK_WIDTHS} inputs wide)")
     if method not in METHODS:
         raise refusal(repr(method))
     if (bits := config.get("bits", 4)) != 4:

@@ -2,9 +2,10 @@
 
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from workbench.models.loading.checkpoint import Checkpoint
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 _DTYPES["I64"] = torch.int64  # the position ids that older towers saved
+_DTYPES["F8_E4M3"] = torch.float8_e4m3fn
 
 # Some releases of transformers applied the decoder's prefix again when they saved, and to the tower too.
 NESTED_NAMES = {
@@ -100,6 +102,16 @@ def list_file(file: Path) -> list[Stored]:
             raise InputError(f"{name} in {file} is stored as {dtype}. Supported: {', '.join(_DTYPES)}.")
         found.append(Stored(name, file, torch.Size(shape), _DTYPES[dtype], partial(_read, file, name)))
     return found
+
+
+def read_together(tensors: Iterable[Stored]) -> Iterator[Tensor]:
+    """As the files hold them. Opening a file parses its header, which may list thousands of experts."""
+    for file, group in groupby(tensors, lambda tensor: tensor.file):
+        if file.suffix == ".bin":
+            yield from map(_unpickle(file).__getitem__, (tensor.name for tensor in group))
+        else:
+            with safe_open(file, "pt") as opened:
+                yield from (opened.get_tensor(tensor.name) for tensor in group)
 
 
 def _read(file: Path, name: str) -> Tensor:

@@ -56,7 +56,9 @@ class WorkerConfig:
     @classmethod
     def of(cls, runtime: Runtime) -> WorkerConfig:
         facts, checkpoint = runtime.describe(), runtime.family.checkpoint
-        on_hub = checkpoint.revision is not None and checkpoint.parts is None
+        on_hub = checkpoint.revision is not None and (
+            checkpoint.parts is None or checkpoint.origins().keys() == {"hf_overrides"}
+        )
         config = replace(
             runtime.config,
             dtype=facts["dtype"] if facts["dtype"] == facts["weights"] else "auto",

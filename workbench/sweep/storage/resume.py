@@ -66,7 +66,7 @@ def _other_model(saved: Record, header: Record) -> str | None:
     if was["fingerprint"] != now["fingerprint"]:
         if was["name"] != now["name"]:
             return f"of the model {was['name']!r}, not {now['name']!r}"
-        for part in "adapter", "adapter_revision", "tokenizer":
+        for part in "adapter", "adapter_revision", "tokenizer", "hf_overrides":
             if was.get(part) != now.get(part):
                 return f"with {part}={was.get(part)!r}, not {now.get(part)!r}"
         if was["revision"] and was["revision"] != now["revision"]:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.engine.graph_cases import ids
+from tests.engine.graph_cases import TapeRecorder, assert_same, ids, with_graphs
 from tests.support.adapters import adapted
 from tests.support.agreement import GREEDY, STEPS, assert_agrees, stats
 from tests.support.cases import SHORT_CASES, user
@@ -14,7 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.qwen_moe import build_qwen3_vl_moe, one_by_one, read, write
 from workbench import LLM, InputError
 from workbench.engine.graphs import why_no_graphs
-from workbench_kernels import Choice, select_ops
+from workbench_kernels import Choice, reference, select_ops
 
 TEXT = [user("the red stone is under the old tree near the blue house on the road")]
 
@@ -29,9 +29,9 @@ def test_in_one_chunked_batch_and_then_cached(moe, tmp_path):
     moe.llm.reset_prefix_cache()
     cold, warm = (moe.llm.chat(conversations, GREEDY) for _ in range(2))
     for messages, first, second in zip(conversations, cold, warm):
-        reference = moe.oracle.generate(messages, STEPS)
-        assert_agrees(first, reference)
-        assert_agrees(second, reference)
+        expected = moe.oracle.generate(messages, STEPS)
+        assert_agrees(first, expected)
+        assert_agrees(second, expected)
         assert second.num_cached_tokens > len(second.prompt_token_ids) - 24
     failure, recorded = moe.llm._runtime.engine.call(lambda r: (r.graphs.failure, r.graphs._recorded))
     assert failure is None and recorded is not None
@@ -82,9 +82,9 @@ def test_a_square_matrix_is_transposed_if_its_sibling_is(tmp_path, width):
     folder = build_qwen3_vl_moe(tmp_path / "transposed", experts=experts)
     weights = {name: w.mT if ".experts." in name else w for name, w in read(folder).items()}
     plain = write(tmp_path / "plain", weights, folder)
-    reference = Oracle(plain).generate(TEXT, STEPS)
-    assert_agrees(answer(folder), reference)
-    assert_agrees(answer(plain), reference)
+    expected = Oracle(plain).generate(TEXT, STEPS)
+    assert_agrees(answer(folder), expected)
+    assert_agrees(answer(plain), expected)
 
 
 def test_a_step_reads_only_the_chosen_experts(hybrid_moe, tmp_path):
@@ -97,6 +97,22 @@ def test_a_step_reads_only_the_chosen_experts(hybrid_moe, tmp_path):
             weights[f"model.language_model.layers.{layer}.mlp.experts.{part}"][unused] = torch.nan
     with LLM(write(tmp_path, weights, hybrid_moe.folder), device="cpu") as llm:
         assert llm.generate(prompt, params)[0].outputs[0].logprobs == result.outputs[0].logprobs
+
+
+def test_a_graph_follows_the_router_to_other_experts(vl):
+    recorder = TapeRecorder()
+
+    def as_one_kernel(*args):
+        return (
+            recorder.tape.note(reference.grouped_linear, *args)
+            if recorder.tape
+            else reference.grouped_linear(*args)
+        )
+
+    with with_graphs(vl.folder, "cpu", recorder, max_num_seqs=4) as llm:
+        llm._runtime.engine.call(lambda r: setattr(r, "ops", replace(r.ops, grouped_linear=as_one_kernel)))
+        assert_same(llm, vl.llm, [ids(length, length) for length in (15, 1, 9)], GREEDY)
+    assert recorder.recorded == [4] and recorder.replays > 5
 
 
 def test_no_graph_is_made_of_experts_in_plain_torch():

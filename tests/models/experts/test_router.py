@@ -91,7 +91,8 @@ def test_gradients_flow_through_the_experts_and_the_router(vl):
 def test_the_lens_a_scan_and_verify(moe):
     result = moe.llm.ask(texture(96, 64), "What?", max_tokens=2, min_pixels=1024, ignore_eos=True)
     assert result.lens().top_ids[-1, :, 0].tolist() == result.outputs[0].token_ids
-    assert np.isfinite(np.array(result.scan(wb.knockout("picture")).values)).all()
+    scan = result.scan(lambda layer: wb.hook("router", lambda x: x.flip(1), layer=layer), layers=[0])
+    assert abs(scan.effect[0]) > 1e-3
     assert result.verify().ok
 
 

@@ -69,7 +69,7 @@ def test_overrides_reach_verify_workers_and_saved_runs(qwen_folder, tmp_path, mo
         assert worker.load() == LoadResult.LOADED
         assert worker._runtime.family.spec.rope.yarn.factor == 4
         worker.close()
-    with LLM(qwen_folder, device="cpu") as llm, pytest.raises(InputError, match="with hf_overrides=.*yarn"):
+    with LLM(qwen_folder, device="cpu") as llm, pytest.raises(InputError, match=r"with hf_overrides=.*yarn"):
         llm.sweep(None, "Hi", max_tokens=1, out=tmp_path)
 
 

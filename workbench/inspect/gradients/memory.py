@@ -24,6 +24,8 @@ def pass_bytes(run: Run, probes: Sequence[Probe], tokens: int) -> int:
     spec, tower = family.spec, family.tower_spec
     kept = tokens * spec.width * (2 * spec.layers + 3 * (1 + spec.deepstack))
     widest = max(sum(map(math.prod, layer.sites.values())) for layer in family.layer_outlines())
+    if experts := spec.experts:  # whose neurons are no site
+        widest += experts.per_token * (experts.width + spec.width) + experts.shared * spec.mlp_width
     # A CPU's fused attention keeps only the mask. A knockout or a class's window keeps the probabilities.
     redone = isinstance(family, TransformersFamily) or any(isinstance(tap, Knockout) for tap in run.taps)
     fused = run.runtime.device.type == "cpu" and not redone

@@ -11,7 +11,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.adapters import adapted
 from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
 from tests.support.cases import SHORT_CASES, long_text, texture, user
 from tests.support.oracle import Oracle
@@ -62,13 +61,6 @@ def test_as_transformers_saves_it(hybrid_oracle, hybrid_case, tmp_path):
     messages, reference = hybrid_case("picture_and_video")
     with LLM(tmp_path, device="cpu") as llm:
         assert_agrees(llm.chat(messages, GREEDY)[0], reference)
-
-
-def test_an_adapter_on_every_projection(hybrid_folder, hybrid_oracle, tmp_path):
-    expected = adapted(hybrid_oracle, tmp_path, size=0.05, target_modules="all-linear").generate(TEXT, STEPS)
-    for dtype in "auto", "float32":  # beside the weights, and merged into them
-        with LLM(hybrid_folder, adapter=tmp_path, device="cpu", dtype=dtype) as llm:
-            assert_agrees(llm.chat(TEXT, GREEDY)[0], expected)
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

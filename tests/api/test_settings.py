@@ -38,6 +38,7 @@ TEXTS = (
     "low",
     "awq",
     "reference",
+    "native",
     "convert",
     'video={"fps":2}',
     'regex="a"',

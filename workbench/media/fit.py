@@ -44,7 +44,7 @@ def image_size(width: int, height: int, options: MediaOptions, budget: Budget) -
     return picture_sizing((width, height), options, budget).size
 
 
-def fit_image(image: Image.Image, options: MediaOptions, budget: Budget) -> Fitted:
+def fit_image(image: Any, options: MediaOptions, budget: Budget) -> Fitted:
     """Resize a picture from `load_image`. Any other source is loaded first."""
     if type(image) is not Image.Image or image.mode != "RGB" or image.info:
         image = load_image(image, options.colour_profile)

@@ -19,6 +19,7 @@ from workbench.prompt import Kind, Visual
 
 
 class Qwen2VL(Family):
+    budget: Budget
     placeholders: ClassVar[Mapping[Kind, str]] = {"image": "<|image_pad|>", "video": "<|video_pad|>"}
     raw_placeholders: ClassVar[Mapping[Kind, str]] = {
         kind: f"<|vision_start|>{pad}<|vision_end|>" for kind, pad in placeholders.items()

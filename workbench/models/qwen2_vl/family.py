@@ -10,6 +10,7 @@ from PIL.Image import Image, Resampling
 from workbench import media
 from workbench.errors import InputError
 from workbench.grounding import Coordinates
+from workbench.media import Budget
 from workbench.models.family import Expansion, Family
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.qwen2_vl.vision import Qwen2VLTower

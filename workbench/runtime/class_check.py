@@ -41,9 +41,9 @@ _FLOAT32_ERROR, _HALF_ERROR = 1e-3, 0.15
 
 @torch.no_grad()
 def check_class(family: TransformersFamily, model: ClassModel, ops: Ops, dtype: torch.dtype) -> None:
-    name, picture = family.checkpoint.name, samples.photo("shapes_red")
+    name = family.checkpoint.name
     with refusing(name, "a trial question"):
-        picture = Image.open(picture).convert("RGB").resize((168, 140))
+        picture = Image.open(samples.photo("shapes_red")).convert("RGB").resize((168, 140))
         prompt, inputs = _both_readings(family, [picture])
         if (our_ids := list(prompt.token_ids)) != (their_ids := inputs["input_ids"][0].tolist()):
             at = next((i for i, (a, b) in enumerate(zip(our_ids, their_ids)) if a != b), len(our_ids) - 1)

@@ -134,7 +134,8 @@ class Runtime:
         self.why_no_graphs: str | None
         if self.workers is not None:
             self.why_no_graphs = "tensor_parallel_size is above 1"
-            return LeadRunner(*parts, self.workers)
+            assert isinstance(model, Model)
+            return LeadRunner(model, *parts[1:], self.workers)
         runner = Runner(*parts)
         if isinstance(model, ClassModel):
             self.why_no_graphs = "transformers' class runs Python between the kernels"

@@ -72,6 +72,8 @@ def test_an_answer_cut_off_in_its_reasoning_says_so(thinker):
         r = thinker.ask(None, "a", max_tokens=4)
     assert (r.reasoning, r.final_text) == (r.text.strip(), "")
     assert "inside its reasoning" in r._repr_html_()
+    with pytest.warns(UserWarning, match="first words of the reasoning"):
+        r.score(["yes", "no"])
 
 
 @pytest.mark.parametrize(

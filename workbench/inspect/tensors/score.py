@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from workbench.cautions import caution
 from workbench.errors import InputError
+from workbench.grounding.reasoning import CLOSE, final_part
 from workbench.inspect.erasing import blanked
 from workbench.inspect.selection import as_list
 from workbench.runtime.run import Run
@@ -55,6 +57,11 @@ def encode_answer(run: Run, answer: str) -> list[int]:
     """Box markers are tokens, as in the model's own answers. Any other special token's name is text."""
     if not isinstance(answer, str) or not answer:
         raise InputError(f"Cannot score {answer!r}: give an answer as text that is not empty.")
+    if CLOSE not in answer and final_part("", run.given_start) is None:
+        caution(
+            "The prompt ends inside <think>, so this text is scored as the first words of the reasoning, "
+            "not as a final answer: ask with thinking=False."
+        )
     tokenizer, ids, done = run.runtime.tokenizer, [], 0
     for match in tokenizer.special_pattern.finditer(answer):
         if match[0] in run.runtime.family.answer_markup:

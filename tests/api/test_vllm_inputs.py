@@ -96,7 +96,7 @@ def test_what_clients_add_to_messages_changes_nothing():
     plain = [
         {"role": "system", "content": "a"},
         user("b"),
-        {"role": "assistant", "content": "c"},
+        {"role": "assistant", "content": "c", "reasoning": "r"},
         {"role": "assistant", "content": "no"},
         {"role": "tool", "content": "d"},
         user("e"),

@@ -28,8 +28,9 @@ _EXPORTS = {
     "load_video": "media",
     "occlude": "inspect.edits.interventions",
     "panel": "webui",
-    "patch": "inspect.edits.interventions",
+    "patch": "inspect.edits.patch",
     "process_vision_info": "media",
+    "prune": "inspect.edits.prune",
     "serve": "server",
     "steer": "inspect.edits.interventions",
 }
@@ -47,8 +48,9 @@ if TYPE_CHECKING:
     from workbench.inspect.edits.interventions import hook as hook
     from workbench.inspect.edits.interventions import knockout as knockout
     from workbench.inspect.edits.interventions import occlude as occlude
-    from workbench.inspect.edits.interventions import patch as patch
     from workbench.inspect.edits.interventions import steer as steer
+    from workbench.inspect.edits.patch import patch as patch
+    from workbench.inspect.edits.prune import prune as prune
     from workbench.inspect.tensors.capture import capture as capture
     from workbench.llm import LLM as LLM
     from workbench.media import Video as Video

@@ -15,6 +15,7 @@ from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
 from workbench.grounding import Box
 from workbench.grounding.reasoning import UNFINISHED
+from workbench.inspect.edits.rerun import read_edits, with_edits
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import DEFAULT_MODEL
 from workbench.params import SamplingParams
@@ -108,14 +109,23 @@ class LLM:
         return self._answer(self._with_params(queries, sampling_params), use_tqdm, capture)
 
     def ask(
-        self, media: Any, prompt: str, *, system: str | None = None, capture: Captures = (), **settings: Any
+        self,
+        media: Any,
+        prompt: str,
+        *,
+        system: str | None = None,
+        capture: Captures = (),
+        edits: Any = None,
+        **settings: Any,
     ) -> Result:
         """Ask about a picture, a video, a list of them, or None. Greedy unless told otherwise.
 
         Any sampling or media setting is a keyword. So are `choices`, `regex`, `json_schema`, `prefill` and
-        `thinking`: see docs/answers.md.
+        `thinking`: see docs/answers.md. `edits` is one edit or a list, as `Result.but` takes them.
         """
         query = from_question(media, prompt, system).with_settings(settings)
+        if edits := read_edits(edits):
+            query = with_edits(self._runtime, query, edits)
         [result] = self._answer([query], capture=capture)
         if answer_parts(result._run).final is None:
             warnings.warn(UNFINISHED, stacklevel=2)

@@ -1,15 +1,24 @@
 """Maps drawn over a run's pictures and time steps."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
+from workbench.checks import check_int
 from workbench.errors import InputError
 from workbench.inspect.layout import backdrops, layout_of
+from workbench.inspect.selection import select_media
 from workbench.prompt import Visual
 from workbench.runtime.run import Run
 from workbench.viz import contact_sheet, draw_heat
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Pictures on a sheet are shrunk to this first, since a sheet shows none larger.
 _SHEET_SIDE = 800
@@ -45,6 +54,23 @@ def draw_maps(
             overlays.append(draw_heat(picture, cells, extent_on(picture, visual), crosses, limits))
         captions += step_names(visual, f"{visual.kind} {media}" if len(steps) > 1 else "")
     return overlays[0] if alone else contact_sheet(overlays, captions)
+
+
+def plot_map(
+    run: Run, grids: Mapping[int, np.ndarray], media: int | None, frame: int, label: str, ax: Axes | None
+) -> Figure:
+    """One time step of one of the grids, on the scale of them all."""
+    from workbench.viz.scale_plots import map_plot
+
+    media = select_media(run.prompt, next(iter(grids), 0) if media is None else media)
+    if media not in grids:
+        raise InputError(f"media={media}, but this map covers only {list(grids)}: leave media out.")
+    visual, steps = run.prompt.spans[media].visual, grids[media].reshape(-1, *grids[media].shape[-2:])
+    frame = check_int("frame", frame, -len(steps), len(steps) - 1)
+    limits = min(float(g.min()) for g in grids.values()), max(float(g.max()) for g in grids.values())
+    return map_plot(
+        backdrops(visual)[frame], visual.source_size, steps[frame], visual.extent, limits, label, ax
+    )
 
 
 def extent_on(picture: Image.Image, visual: Visual) -> tuple[float, float]:

@@ -72,7 +72,7 @@ def _tap_pattern(q: Tensor, out: Tensor, layer: int, step: Step, entry: Tapped, 
         queries, indices = q[torch.from_numpy(rows)], entry.indices[rows]
         if knockouts or rule.unusual(indices, stretches).any():
             hidden = ~rule.visible(indices, np.arange(length), stretches)[:, None]
-            hidden = _knocked_out(hidden.repeat(q.shape[1], 1), indices, knockouts) if knockouts else hidden
+            hidden = knocked_out(hidden.repeat(q.shape[1], 1), indices, knockouts) if knockouts else hidden
             return rule.probabilities(queries, gather_pages(k_cache, pages, length), hidden)
         on_device = torch.from_numpy(indices).to(q.device, torch.int32)
         return step.ops.attention_rows(queries, k_cache, pages, on_device, length, scale)
@@ -87,7 +87,7 @@ def _tap_pattern(q: Tensor, out: Tensor, layer: int, step: Step, entry: Tapped, 
         entry.tapper.record(capture, layer, probabilities(rows), entry.indices[rows])
 
 
-def _knocked_out(hidden: np.ndarray, indices: np.ndarray, knockouts: Sequence[Knockout]) -> np.ndarray:
+def knocked_out(hidden: np.ndarray, indices: np.ndarray, knockouts: Sequence[Knockout]) -> np.ndarray:
     """`hidden`, bool [rows, heads, length], with the knockouts' keys hidden too."""
     _, heads, length = hidden.shape
     for tap in knockouts:

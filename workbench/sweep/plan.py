@@ -15,7 +15,7 @@ from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from workbench.checks import check_names
+from workbench.checks import check_bool, check_names
 from workbench.errors import InputError
 from workbench.grammar import check_constraint, check_structured_outputs
 from workbench.params import ANSWER_NAMES, SAMPLING_NAMES
@@ -26,10 +26,13 @@ from workbench.sweep.datasets.pictures import StoredPicture
 from workbench.sweep.datasets.rows import READING_OPTIONS, Row, check_box_format, read_dataset
 from workbench.sweep.datasets.templates import as_asked, unfilled
 from workbench.sweep.datasets.values import read_expected
+from workbench.sweep.edits import CellEdits, plan_edits
 from workbench.sweep.storage.folder import Record, Scratch
 
 MAX_CELLS = 1_000_000
 OPTIONS = ("dataset", "expected", "score", "out", "capture", "executor", "workers", "use_tqdm")
+_EDIT_OPTIONS = ("edits", "controls")
+_NO_EDITS = CellEdits()
 
 Inputs = tuple[Input | StoredInput, ...]
 _sorted_json = json.JSONEncoder(sort_keys=True).encode
@@ -45,6 +48,7 @@ class Task:
     settings: Mapping[str, Any]  # for `llm.ask`, the system prompt included
     record: Record = field(default_factory=dict)  # what is saved, apart from the answer
     seed: int = 0  # serves if the settings have none
+    edits: CellEdits = _NO_EDITS
 
     @property
     def has_inputs(self) -> bool:
@@ -89,29 +93,41 @@ def plan_sweep(
     check_names(
         "setting",
         settings,
-        ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *ANSWER_NAMES, *OPTIONS, *READING_OPTIONS),
+        ("system", *SAMPLING_NAMES, *MEDIA_NAMES, *ANSWER_NAMES, *OPTIONS, *READING_OPTIONS, *_EDIT_OPTIONS),
     )
     reading = {name: settings[name] for name in READING_OPTIONS if settings.get(name) is not None}
-    settings = {name: value for name, value in settings.items() if name not in READING_OPTIONS}
+    edits, controls = settings.get("edits"), check_bool("controls", settings.get("controls", False))
+    settings = {k: value for k, value in settings.items() if k not in (*READING_OPTIONS, *_EDIT_OPTIONS)}
     rows = _rows(media, dataset, expected, reading)
     if prompt is None and not any(row.prompt or row.error for row in rows):
         column = "" if dataset is None else ", or name the dataset's column, as in columns={'prompt': 'text'}"
         raise InputError(f"The sweep has no prompt: give prompt={column}.")
     given = {**({} if prompt is None else {"prompt": prompt}), **settings}
     values = {name: _values(name, value) for name, value in given.items()}
-    if (count := len(rows) * math.prod(map(len, values.values()))) > MAX_CELLS:
-        raise InputError(f"The sweep has {count:,} cells, but the limit is {MAX_CELLS:,}: split it.")
+    _check_count(count := len(rows) * math.prod(map(len, values.values())))
     combinations = [_Combination.of(dict(zip(values, chosen))) for chosen in product(*values.values())]
     if dataset is not None and (valid := next((row for row in rows if not row.error), None)):
         _check_columns(valid, values.get("prompt", []))
+
+    planned = plan_edits(edits, controls, rows)
+    _check_count(count * len(planned))
+    if planned:
+        combinations = [c._replace(asked=c.asked | {"edits": name}) for c in combinations for name in planned]
+        given["edits"] = list(planned) if isinstance(edits, Mapping) or controls else None
 
     tasks: list[Task] = []
     seen: Counter[str] = Counter()
     for number, (row, inputs) in enumerate(_with_inputs(rows, strict=dataset is None), 1):
         for combination in combinations:
-            tasks.append(_task(len(tasks), number, row, inputs, combination, seen))
+            own = planned[combination.asked["edits"]][number - 1] if planned else _NO_EDITS
+            tasks.append(_task(len(tasks), number, row, inputs, combination, own, seen))
     first = ["row"] if dataset is not None else ["media"] if isinstance(media, list | tuple) else []
     return [*first, *(name for name, value in given.items() if _is_axis(value, name))], tasks
+
+
+def _check_count(cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise InputError(f"The sweep has {cells:,} cells, but the limit is {MAX_CELLS:,}: split it.")
 
 
 def _rows(media: Any, dataset: Any, expected: Any, reading: Mapping[str, Any]) -> list[Row]:
@@ -185,16 +201,22 @@ def _with_inputs(rows: list[Row], strict: bool) -> Iterator[tuple[Row, Inputs]]:
 
 
 def _task(
-    index: int, number: int, row: Row, inputs: Inputs, combination: _Combination, seen: Counter[str]
+    index: int,
+    number: int,
+    row: Row,
+    inputs: Inputs,
+    combination: _Combination,
+    edits: CellEdits,
+    seen: Counter[str],
 ) -> Task:
     asked, settings, canonical = combination
     row = as_asked(row, asked.get("prompt"))
-    prompt, error = row.prompt, row.error
+    prompt, error = row.prompt, row.error or edits.error
     if prompt is None:
         prompt, error = "", error or f"{row.place} has no prompt: fill it in."
     # A failed row must not take the id of one that asks the same with text alone.
     content = None if error else [[item.kind, item.key, _own_options(item)] for item in inputs]
-    request = _hash([content, prompt, canonical])
+    request = _hash([content, prompt, canonical | {"edits": edits.digest} if edits.digest else canonical])
     seen[request] += 1
     names = row.names or [item.name for item in inputs]
     media = [{"name": name} for name in names]
@@ -204,6 +226,7 @@ def _task(
     boxes = list(row.box) if row.box else list(map(list, row.boxes))  # as JSON reads them back
     columns = dict(row.columns)
     optional = {"expected": row.expected, "expected_box": boxes, "columns": columns, "error": error}
+    optional["edits"] = edits.record
     record: Record = {
         "id": _hash([request, seen[request]]),
         "index": index,
@@ -213,7 +236,7 @@ def _task(
         "asked": asked,
         **{name: value for name, value in optional.items() if value},
     }
-    return Task(record["id"], inputs, prompt, settings, record)
+    return Task(record["id"], inputs, prompt, settings, record, edits=edits)
 
 
 def _own_options(item: Input | StoredInput) -> Record:

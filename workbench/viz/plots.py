@@ -67,7 +67,7 @@ def line_plot(
     `categories` are not joined by lines. A `unit` measure is shown from 0 to 1.
     """
     own = axes is None
-    axes = _new_axes(width) if axes is None else _checked(axes, width)
+    axes = axes_to_draw_on(axes, width)
     figure = cast(Figure, axes.figure.figure)  # the whole figure, if the axes are in a subfigure
     inches = figure.get_figwidth() if own else 1.25 * axes.bbox.width / figure.dpi
     size = 9 if inches > 4.5 else 7.5  # points: at a column's width, about that of a paper's captions
@@ -92,12 +92,12 @@ def line_plot(
         ticks = ticks if categories else _spaced_ticks(axes, ticks, 0.75 * inches * _DPI, size)
         letters = max(8, round(106 * inches / size) // len(ticks))
         names = [textwrap.fill(text, letters, max_lines=4, placeholder="…") for text in ticks.values()]
-        axes.set_xticks(list(ticks), names, **_lettering(names, size))
+        axes.set_xticks(list(ticks), names, **lettering(names, size))
         axes.minorticks_off()
     x_label = "\n".join(_wrapped(x_label, size + 1, 0.72 * inches * _DPI))
-    axes.set_xlabel(x_label, labelpad=size / 1.5, **_lettering([x_label], size + 1))
+    axes.set_xlabel(x_label, labelpad=size / 1.5, **lettering([x_label], size + 1))
     y_label = "\n".join(_wrapped(y_label, size + 1, max(1.6, 0.43 * inches) * _DPI))
-    axes.set_ylabel(y_label, labelpad=size / 1.5, **_lettering([y_label], size + 1))
+    axes.set_ylabel(y_label, labelpad=size / 1.5, **lettering([y_label], size + 1))
     axes.set_title(caption, loc="right", fontsize=size - 0.5, color=_MUTED)
     axes.tick_params(color=_MUTED, labelcolor=_INK, labelsize=size, length=3)
     axes.tick_params(axis="y", length=0)
@@ -113,6 +113,10 @@ def line_plot(
 def as_picture(figure: Figure) -> Image.Image:
     figure.savefig(file := io.BytesIO(), format="png", dpi=200)
     return Image.open(file)
+
+
+def axes_to_draw_on(axes: Axes | None, width: float | None = None) -> Axes:
+    return _new_axes(width) if axes is None else _checked(axes, width)
 
 
 def _new_axes(width: float | None) -> Axes:
@@ -159,7 +163,7 @@ def _add_legend(
         fontsize=size, handlelength=2, handletextpad=0.8, columnspacing=1.5, **place,
     )  # fmt: skip
     for text, lines in zip(legend.get_texts(), wrapped):
-        text.set(text="\n".join(lines), **_lettering(lines, size))
+        text.set(text="\n".join(lines), **lettering(lines, size))
     if isinstance(owner, Figure):
         owner.set_figheight(owner.get_figheight() + legend.get_window_extent().height / _DPI)
 
@@ -183,11 +187,11 @@ def _wrapped(label: str, size: float, width: float) -> list[str]:
 
 def _width(line: str, size: float) -> float:
     """In pixels, in the font that will draw it."""
-    font = Text(**_lettering([line], size)).get_fontproperties()
+    font = Text(**lettering([line], size)).get_fontproperties()
     return RendererAgg(1, 1, _DPI).get_text_width_height_descent(line, font, ismath=False)[0]
 
 
-def _lettering(texts: Sequence[str], size: float) -> dict[str, Any]:
+def lettering(texts: Sequence[str], size: float) -> dict[str, Any]:
     """A prompt's dollar signs are not mathematics, and matplotlib's own font has no Chinese."""
     style: dict[str, Any] = {"parse_math": False, "usetex": False, "color": _INK, "fontsize": size}
     if any(ord(character) >= 0x2E80 for text in texts for character in text):

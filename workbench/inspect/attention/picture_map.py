@@ -1,6 +1,9 @@
 """What attention maps and saliency maps have in common."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
@@ -8,9 +11,13 @@ from torch import Tensor
 
 from workbench.errors import InputError
 from workbench.inspect.attention.faithfulness import FRACTIONS, Faithfulness, faithfulness
-from workbench.inspect.overlay import draw_maps
+from workbench.inspect.overlay import draw_maps, plot_map
 from workbench.runtime.run import Run
 from workbench.viz import html
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 
 class PictureMap:
@@ -34,6 +41,11 @@ class PictureMap:
         """The map over the original, or a sheet of pictures and steps on one scale. Sinks get a cross."""
         # Where the method has not discounted sinks, they would drown the other cells.
         return draw_maps(self._run, self._by_media(), self.sinks, hide_sinks=self.method == "raw")
+
+    def plot(self, ax: Axes | None = None, *, media: int | None = None, frame: int = 0) -> Figure:
+        """One picture or time step as a matplotlib figure, with a colour bar in the units of `grids`."""
+        label = "Attention weight" if self.method == "raw" else f"{type(self).__name__} ({self.method})"
+        return plot_map(self._run, self._by_media(), media, frame, label, ax)
 
     def faithfulness(
         self, fractions: Sequence[float] = FRACTIONS, *, controls: int = 3, seed: int = 0

@@ -14,19 +14,18 @@ from torch import Tensor
 from workbench.checks import check_names, check_number
 from workbench.errors import InputError
 from workbench.grounding import Box
+from workbench.inspect.edits.donors import DonorReader
+from workbench.inspect.edits.heads import RowFunction, heads_at, on_heads, vector_on_heads
 from workbench.inspect.edits.pixels import Fill, read_fill
 from workbench.inspect.edits.targets import EditTarget, Where
 from workbench.inspect.layout import Layout, token_map
 from workbench.inspect.selection import Selection, is_several, layer_or_layers, select_media, snapshot
 from workbench.inspect.selector import TokenContext, Tokens
 from workbench.inspect.sites import corner, heads_by_layer, in_tower, layers_at, row_shape
-from workbench.inspect.tensors.activations import read
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
 from workbench.runtime.run import Run
 from workbench.taps import SITES, Edit, Knockout, Tap
-
-RowFunction = Callable[[Tensor, int, np.ndarray], Tensor | None]
 
 
 class Answered(Protocol):
@@ -41,20 +40,35 @@ def run_of(result: Answered, name: str) -> Run:
     return run
 
 
+@dataclass(frozen=True, kw_only=True)
+class EditContext(TokenContext):
+    """What an edit is turned into taps against."""
+
+    runtime: Runtime
+    earlier: Sequence[Tap]  # of the edits before this one
+    donors: DonorReader
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Intervention:
     call: tuple[str, ...]  # its name, then its arguments apart from the target
     target: EditTarget
-    make_taps: Callable[[EditTarget, TokenContext], Iterable[Tap]] | None  # None for an occlusion
+    make_taps: Callable[[EditTarget, EditContext], Iterable[Tap]] | None  # None for an occlusion
     fill: Fill = None
     function: Callable[..., Any] | None = None  # a hook's, which its name alone does not identify
     answer_ids: tuple[int, ...] | None = None  # where of="answer" finds a word, or counts back from
+    donor: Run | None = None
+    arguments: tuple[Any, ...] = ()  # in full, where `call` abbreviates them
 
-    def taps(self, runtime: Runtime, prompt: Prompt) -> Iterable[Tap]:
-        if self.make_taps is not None:
-            return self.make_taps(self.target, _context(runtime, prompt, self.answer_ids or ()))
-        self.target.visual(prompt)
-        return ()
+    def taps(
+        self, runtime: Runtime, prompt: Prompt, earlier: Sequence[Tap] = (), donors: DonorReader | None = None
+    ) -> list[Tap]:
+        if self.make_taps is None:
+            self.target.visual(prompt)
+            return []
+        tokens = vars(token_context(runtime, prompt, self.answer_ids or ()))
+        context = EditContext(**tokens, runtime=runtime, earlier=earlier, donors=donors or DonorReader())
+        return list(self.make_taps(self.target, context))
 
     def __repr__(self) -> str:
         return f"{self.call[0]}({', '.join(filter(None, [*self.call[1:], str(self.target)]))})"
@@ -72,7 +86,7 @@ def occlude(
     if target.box is None:
         raise InputError(f"occlude({box!r}): give a Box, or (x1, y1, x2, y2) in pixels of the original.")
     colour = read_fill(fill)
-    return Intervention(_call("occlude", fill=colour), target, None, colour)
+    return Intervention(written_call("occlude", fill=colour), target, None, colour)
 
 
 @layer_or_layers
@@ -103,7 +117,8 @@ def knockout(
         for own, alike in _alike(heads_by_layer(context.family, layers, heads)).items():
             yield Knockout(layers=frozenset(alike), heads=own, tokens=rows, keys=np.unique(keys))
 
-    return Intervention(_call("knockout", layers=layers, heads=heads, queries=queries), target, taps)
+    call = written_call("knockout", layers=layers, heads=heads, queries=queries)
+    return Intervention(call, target, taps, arguments=(layers, heads, readers))
 
 
 @layer_or_layers
@@ -134,63 +149,13 @@ def ablate(
                 def zero(x: Tensor, *_: Any, own: tuple[int, ...] = own) -> Tensor:
                     return x.index_fill(1, torch.tensor(own, device=x.device), 0)
 
-                yield _edit("head_out", alike, target, context, zero)
+                yield edit_tap("head_out", alike, target, context, zero)
 
     return Intervention(
-        _call("ablate", heads=chosen, layers=layers), EditTarget.read(where, tokens, of, media, frames), taps
+        written_call("ablate", heads=chosen, layers=layers),
+        EditTarget.read(where, tokens, of, media, frames),
+        taps,
     )
-
-
-@layer_or_layers
-def patch(
-    donor: Answered,
-    site: str,
-    layer: Selection = None,
-    where: Where = None,
-    *,
-    tokens: Tokens = None,
-    of: str | None = None,
-    media: int | None = None,
-    frames: Selection = None,
-) -> Intervention:
-    """Replace activations by those of another result, at the same tokens. The default is the whole prompt."""
-    source, layer = run_of(donor, "The donor"), snapshot(layer)
-    target = EditTarget.read(where, tokens, of, media, frames)
-    if not in_tower(_editable(site)) and target.is_everything:
-        target = EditTarget(name="prompt")
-
-    def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
-        mine = target.rows(context, site)
-        theirs = target.rows(_context(source.runtime, source.prompt, source.answer_ids), site)
-        written = len(source.prompt) + len(source.answer_ids)
-        if not in_tower(site) and theirs.max() >= written:
-            if target.name is None and not isinstance(target.indices, slice):
-                raise InputError(
-                    f"The donor has {written} tokens, so no token {theirs.max()}: choose others."
-                )
-            # An open end stops where the donor's answer does.
-            mine, theirs = mine[: (theirs < written).sum()], theirs[theirs < written]
-        shapes = [
-            [len(rows), *row_shape(family, site, 0)]
-            for rows, family in ((theirs, source.runtime.family), (mine, context.family))
-        ]
-        if shapes[0] != shapes[1] or not len(mine):
-            raise InputError(
-                f"At {site!r} the donor has {shapes[0]} where this run has {shapes[1]}: use the same model, "
-                "and pictures and prompts of one size, or choose tokens that both have."
-            )
-        layers = layers_at(context.family, site, layer)
-        if layers != layers_at(source.runtime.family, site, layer):
-            raise InputError("The donor's model has another number of layers: count the layer from 0.")
-        patched, order = np.unique(mine, return_index=True)
-        values = dict(zip(layers, read(source, site, layers, theirs[order], target.media)))
-
-        def swap(x: Tensor, at: int, indices: np.ndarray) -> Tensor:
-            return values[at][torch.from_numpy(np.searchsorted(patched, indices)), *corner(x.shape[1:])]
-
-        yield _edit(site, layer, EditTarget(indices=patched.tolist(), media=target.media), context, swap)
-
-    return Intervention(_call("patch", f"<result {source.id[:6]}>", repr(site), layer=layer), target, taps)
 
 
 @layer_or_layers
@@ -200,14 +165,16 @@ def steer(
     layer: Selection = None,
     where: Where = None,
     *,
+    heads: Selection = None,
     scale: float = 1.0,
     tokens: Tokens = None,
     of: str | None = None,
     media: int | None = None,
     frames: Selection = None,
 ) -> Intervention:
-    """Add `scale * vector` to each token's activations."""
-    site, layer, scale = _editable(site), snapshot(layer), check_number("scale", scale)
+    """Add `scale * vector` to each token's activations, or with `heads` to those heads alone."""
+    site, layer, scale = editable(site, heads), snapshot(layer), check_number("scale", scale)
+    heads = snapshot(heads)
     try:
         direction = torch.as_tensor(vector).detach().to("cpu", torch.float32)
     except (TypeError, ValueError, RuntimeError):
@@ -217,19 +184,25 @@ def steer(
 
     def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
         shape = row_shape(context.family, site, 0, layers_at(context.family, site, layer))
-        if step.shape not in (shape, (1, *shape)):
+        added = step
+        if heads is not None:
+            added = vector_on_heads(step, shape, heads_at(context.family, site, layer, heads))
+        elif step.shape not in (shape, (1, *shape)):
             raise InputError(
                 f"The vector is {list(step.shape)}, but a token at {site!r} is {list(shape)}: "
                 "take one token's row, or the mean over tokens."
             )
-        yield _edit(
-            site, layer, target, context, lambda x, *_: x + step.view(shape)[corner(x.shape[1:])].to(x.device)
+        yield edit_tap(
+            site, layer, target, context, lambda x, *_: x + added[..., *corner(x.shape[1:])].to(x.device)
         )
 
     # The checksum lets a diff tell two vectors of one length apart.
     name = f"<vector {zlib.crc32(direction.numpy().tobytes()):08x} of length {float(direction.norm()):.3g}>"
-    call = _call("steer", repr(site), name, layer=layer, scale=None if scale == 1 else scale)
-    return Intervention(call, EditTarget.read(where, tokens, of, media, frames), taps)
+    call = written_call(
+        "steer", repr(site), name, layer=layer, heads=heads, scale=None if scale == 1 else scale
+    )
+    target = EditTarget.read(where, tokens, of, media, frames)
+    return Intervention(call, target, taps, arguments=(site, layer, heads, step))
 
 
 @layer_or_layers
@@ -239,6 +212,7 @@ def hook(
     layer: Selection = None,
     where: Where = None,
     *,
+    heads: Selection = None,
     tokens: Tokens = None,
     of: str | None = None,
     media: int | None = None,
@@ -247,8 +221,9 @@ def hook(
     """Replace activations by `fn(tensor)`, or let it change them in place and return None.
 
     If `fn` has a parameter named `layer` or `tokens`, it is told the layer or the rows' indices.
+    With `heads`, it gets only those: [tokens, chosen heads, channels].
     """
-    site, layer = _editable(site), snapshot(layer)
+    site, layer, heads = editable(site, heads), snapshot(layer), snapshot(heads)
     if not callable(fn):
         raise InputError(
             f"fn is a {type(fn).__name__}: give a function, as in wb.hook(site, lambda x: 2 * x)."
@@ -268,18 +243,19 @@ def hook(
         return fn(x, **{name: known[name] for name in wanted})
 
     def taps(target: EditTarget, context: TokenContext) -> Iterable[Tap]:
-        yield _edit(site, layer, target, context, call)
+        function = call if heads is None else on_heads(call, heads_at(context.family, site, layer, heads))
+        yield edit_tap(site, layer, target, context, function)
 
     name = getattr(fn, "__name__", type(fn).__name__)
     return Intervention(
-        _call("hook", repr(site), name, layer=layer),
+        written_call("hook", repr(site), name, layer=layer, heads=heads),
         EditTarget.read(where, tokens, of, media, frames),
         taps,
         function=fn,
     )
 
 
-def _edit(
+def edit_tap(
     site: str, layer: Selection, target: EditTarget, context: TokenContext, function: RowFunction
 ) -> Edit:
     return Edit(
@@ -299,19 +275,21 @@ def _alike(heads: Mapping[int, list[int]]) -> dict[tuple[int, ...], list[int]]:
     return layers
 
 
-def _context(runtime: Runtime, prompt: Prompt, answer_ids: Sequence[int]) -> TokenContext:
+def token_context(runtime: Runtime, prompt: Prompt, answer_ids: Sequence[int]) -> TokenContext:
     layout = Layout(prompt, partial(token_map, runtime))
     return TokenContext(runtime.family, prompt, layout, runtime.capacity.context, answer_ids)
 
 
-def _editable(site: str) -> str:
+def editable(site: str, heads: Selection = None) -> str:
     if not isinstance(site, str):
         raise InputError(f"The site is a {type(site).__name__}: give its name, such as 'resid_post'.")
     check_names("site", [site], SITES)
     if site.endswith("pattern"):
         raise InputError(f"{site!r} is never stored, so it cannot be edited: use wb.knockout.")
+    if heads is not None and not SITES[site][1].endswith("head"):
+        raise InputError(f"heads={heads!r}, but {site!r} has no heads: use 'head_out', 'q', 'k' or 'v'.")
     return site
 
 
-def _call(name: str, *given: str, **options: object) -> tuple[str, ...]:
+def written_call(name: str, *given: str, **options: object) -> tuple[str, ...]:
     return name, *given, *(f"{key}={value!r}" for key, value in options.items() if value is not None)

@@ -6,13 +6,14 @@ from typing import Any
 
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError
+from workbench.inspect.edits.donors import DonorReader
 from workbench.inspect.edits.interventions import Intervention
 from workbench.inspect.edits.pixels import Painted
-from workbench.models.family import Family
 from workbench.models.template import Part
 from workbench.params import ANSWER_NAMES, SAMPLING_NAMES
 from workbench.prompt import Kind, Prompt
 from workbench.runtime.conversation import next_query
+from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import media_item
 from workbench.runtime.query import MEDIA_NAMES, Chat, MediaItem, Query
 from workbench.runtime.run import Run
@@ -31,24 +32,59 @@ def follow_up(run: Run, prompt: Any, media: Any, settings: Mapping[str, Any]) ->
 
 def control(run: Run) -> Run:
     """`run` with each edited region moved to where none was."""
-    targets = [edit.target for edit in run.query.edits if edit.target.box]
-    if not targets:
+    if not any(edit.target.box for edit in run.query.edits):
         raise InputError("No region was edited, so there is no control: use r.but(wb.occlude(box)).control.")
-    moved = [
-        replace(edit, target=edit.target.elsewhere(run.prompt, targets)) if edit.target.box else edit
-        for edit in run.query.edits
-    ]
-    return _answer(prepare(run, moved, {}))
+    return _answer(prepare(run, moved_elsewhere(run.query.edits, run.prompt), {}))
 
 
-def prepare(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
-    """`run`'s request, not yet answered, with these edits in place of its own."""
+def moved_elsewhere(edits: Sequence[Intervention], prompt: Prompt) -> list[Intervention]:
+    targets = [edit.target for edit in edits if edit.target.box]
+    return [replace(e, target=e.target.elsewhere(prompt, targets)) if e.target.box else e for e in edits]
+
+
+def read_edits(given: Any) -> list[Intervention]:
+    """One edit, a list of them, or None."""
+    edits = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     for edit in edits:
         if not isinstance(edit, Intervention):
             raise InputError(
                 f"A {type(edit).__name__} is not an edit: give what wb.occlude, knockout, ablate, patch, "
-                "steer or hook returns. Settings are keywords, as in but(temperature=0.7)."
+                "steer, hook or prune returns. Settings are keywords, as in but(temperature=0.7)."
             )
+    return edits
+
+
+def taps_of(
+    edits: Sequence[Intervention],
+    runtime: Runtime,
+    prompt: Prompt,
+    earlier: Sequence[Tap] = (),
+    donors: DonorReader | None = None,
+) -> list[Tap]:
+    taps: list[Tap] = []
+    for edit in edits:
+        taps += edit.taps(runtime, prompt, [*earlier, *taps], donors)
+    return taps
+
+
+def after_answer(edits: Sequence[Intervention], answer_ids: Sequence[int]) -> list[Intervention]:
+    """An edit keeps the answer that it was first applied to, so a rerun does not move it."""
+    return [replace(e, answer_ids=tuple(answer_ids)) if e.answer_ids is None else e for e in edits]
+
+
+def with_edits(
+    runtime: Runtime, query: Query, edits: Sequence[Intervention], kinds: Sequence[Kind] | None = None
+) -> Query:
+    """The query with these edits in place of its own edits and captures."""
+    edits = after_answer(edits, ())
+    media = _painted(query.media, kinds or [item.source.kind for item in query.media], edits)
+    taps = (lambda _, prompt: taps_of(edits, runtime, prompt),)
+    return replace(query, media=media, taps=taps, edits=tuple(edits))
+
+
+def prepare(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
+    """`run`'s request, not yet answered, with these edits in place of its own."""
+    edits = after_answer(read_edits(edits), run.answer_ids)
     check_names("setting", settings, ("prompt", "media", *SAMPLING_NAMES, *MEDIA_NAMES, *ANSWER_NAMES))
     runtime, query, settings = run.runtime, run.query, dict(settings)
     kinds = [span.visual.kind for span in run.prompt.spans]
@@ -58,15 +94,8 @@ def prepare(run: Run, edits: Sequence[Any], settings: Mapping[str, Any]) -> Run:
             kinds = [item.source.kind for item in query.media]
     if "prompt" in settings:
         query = _with_prompt(query, settings.pop("prompt"))
-
-    # An edit keeps the answer that it was first applied to, so a rerun does not move it.
-    edits = [replace(e, answer_ids=tuple(run.answer_ids)) if e.answer_ids is None else e for e in edits]
-
-    def taps(family: Family, prompt: Prompt) -> list[Tap]:
-        return [tap for edit in edits for tap in edit.taps(runtime, prompt)]
-
     # Captures that were declared with the first request are not made again: they may name its files.
-    query = replace(query, media=_painted(query.media, kinds, edits), taps=(taps,), edits=tuple(edits))
+    query = with_edits(runtime, query, edits, kinds)
     return Run.prepare(runtime, query.with_settings(settings), run.params.seed)
 
 

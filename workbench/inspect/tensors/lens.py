@@ -1,7 +1,11 @@
 """The logit lens: the residual stream after a layer, read through the final norm and the output head."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -13,7 +17,7 @@ from workbench.checks import check_int
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
 from workbench.inspect.layout import backdrops, to_grid, token_map, tokens_shown
-from workbench.inspect.overlay import draw_maps, extent_on, shrunk, step_names
+from workbench.inspect.overlay import draw_maps, extent_on, plot_map, shrunk, step_names
 from workbench.inspect.selection import Selection, is_several, select, select_media
 from workbench.inspect.selector import Tokens
 from workbench.inspect.sites import check_fits
@@ -22,6 +26,10 @@ from workbench.models.tokenizer import Tokenizer
 from workbench.runtime.run import Run
 from workbench.viz import contact_sheet, html
 from workbench.viz.words import draw_words
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Logits are made this many rows at a time. Other requests run in between.
 _ROWS_AT_ONCE = 128
@@ -82,6 +90,22 @@ class Lens:
             captions += step_names(visual, f"layer {layer}")
         return sheet[0] if len(sheet) == 1 else contact_sheet(sheet, captions)
 
+    def plot(self, ax: Axes | None = None, *, layer: int | None = None, frame: int = 0) -> Figure:
+        """A matplotlib table of layers by tokens, or for one layer of a whole picture its map."""
+        from workbench.viz.scale_plots import table_plot
+
+        label = f"Probability of {'the top word' if self.word is None else repr(self.word)}"
+        if layer is not None or frame or (len(self.layers) == 1 and self._media is not None):
+            count = self._run.runtime.family.spec.layers
+            chosen = self.layers if layer is None else select("layer", layer, count)
+            if len(chosen) > 1 or chosen[0] not in self.layers:
+                raise InputError(f"A map shows one layer: give layer= as one of {self.layers}.")
+            grids = {self._picture()[0]: self.grid[self.layers.index(chosen[0])].numpy()}
+            return plot_map(self._run, grids, None, frame, label, ax)
+        words = None if self.word is not None else [[repr(w)[1:-1] for w in row] for row in self.words]
+        columns, shown = self._next_tokens(range(len(self.tokens))), self._shown().numpy()
+        return table_plot(shown, self.layers, columns, "Next token", label, ax, signed=False, words=words)
+
     def __repr__(self) -> str:
         layers = f"layer {self.layers[0]}" if len(self.layers) == 1 else f"{len(self.layers)} layers"
         what = "top words" if self.word is None else f"the probability of {self.word!r}"
@@ -108,15 +132,17 @@ class Lens:
 
     def _table(self, columns: list[int]) -> Markup:
         """Each column is headed by the token that came next."""
-        ids, decode = (*self._run.prompt.token_ids, *self._run.answer_ids), self._run.runtime.tokenizer.decode
-        header = [repr(decode(ids[self.tokens[c] + 1 : self.tokens[c] + 2]))[1:-1] for c in columns]
-        rows = []
+        header, rows = self._next_tokens(columns), []
         for layer, words, shown in zip(self.layers, self.words, self._shown()[:, columns].tolist()):
             texts = [
                 repr(words[c])[1:-1] if self.word is None else f"{p:.2f}" for c, p in zip(columns, shown)
             ]
             rows.append([layer, *(html.shaded_text([(t, p, f"{p:.3f}")]) for t, p in zip(texts, shown))])
         return html.table(["Layer", *header], rows, dense=True)
+
+    def _next_tokens(self, columns: Iterable[int]) -> list[str]:
+        ids, decode = (*self._run.prompt.token_ids, *self._run.answer_ids), self._run.runtime.tokenizer.decode
+        return [repr(decode(ids[self.tokens[c] + 1 : self.tokens[c] + 2]))[1:-1] for c in columns]
 
     def _shown(self) -> Tensor:
         return (self.top_logprobs[..., 0] if self.word is None else self.logprobs).exp()

@@ -125,7 +125,7 @@ class _Pool:
         cards: int,
         work: list[TaskBatch],
     ) -> None:
-        self._checkpoint = runtime.family.checkpoint
+        self._runtime, self._checkpoint = runtime, runtime.family.checkpoint
         self._arguments = (WorkerConfig.of(runtime), captures, threads)
         # One call more than the batches, so that `close` gets through to a busy actor.
         self._class = ray.remote(num_cpus=threads, num_gpus=cards, max_concurrency=_PER_WORKER + 1)(Worker)
@@ -174,7 +174,12 @@ class _Pool:
             portable, sent = cache(methodcaller("portable")), {}
             for task in batch.tasks:
                 try:
-                    sent[task.id] = replace(task, inputs=tuple(map(portable, task.inputs)), record={})
+                    edits = task.edits
+                    if any(edit.donor for edit in edits.edits):
+                        query = task.query([known.open() for known in task.inputs])
+                        edits = edits.without_donors(self._runtime, query)
+                    inputs = tuple(map(portable, task.inputs))
+                    sent[task.id] = replace(task, inputs=inputs, record={}, edits=edits)
                 except InputError as error:
                     yield Outcome(task.id, error=error)
             kept = replace(batch, tasks=[task for task in batch.tasks if task.id in sent])

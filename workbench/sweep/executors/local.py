@@ -107,7 +107,8 @@ def _prepare(
     entries: list[PendingRequest | Outcome] = []
     for task in tasks:
         try:
-            run = Run.prepare(runtime, with_captures(task.query(items), captures), task.seed)
+            query = task.edits.applied(runtime, task.query(items))
+            run = Run.prepare(runtime, with_captures(query, captures), task.seed)
             if captures:
                 check_captures_fit([run])
         except (InputError, MemoryError) as error:
@@ -132,6 +133,7 @@ def _outcome(done: PendingRequest) -> Outcome:
             raise
         return Outcome(task.id, error=type(error)(str(error)))  # a traceback would hold the picture
     answer = answer_record(run) | {"previews": _preview_names(task, run)}
+    answer |= {"edits": task.edits.digest} if task.edits.digest else {}
     previews = previews | frame_previews(run)
     if not (tensors := captured(run)):
         return Outcome(task.id, answer, None, previews)
@@ -140,9 +142,13 @@ def _outcome(done: PendingRequest) -> Outcome:
 
 
 def _preview_names(task: Task, run: Run) -> list[str]:
-    """A picture has one preview. A video's is its first sampled frame, which depends on the settings."""
+    """A picture has one preview. A video's is its first sampled frame, which depends on the settings.
+
+    An occlusion makes another picture.
+    """
+    painted = any(edit.make_taps is None for edit in task.edits.edits)
     return [
-        (known.sha256 if known.kind == "image" else span.visual.digest.hex())[:20]
+        (known.sha256 if known.kind == "image" and not painted else span.visual.digest.hex())[:20]
         for known, span in zip(task.inputs, run.prompt.spans)
     ]
 

@@ -87,7 +87,7 @@ class LiveCell(Cell, Result):
     @cached_property
     def _run(self) -> Run:  # type: ignore[override]
         answer, task = self._answer, self._task
-        query = task.query([known.open() for known in task.inputs])
+        query = task.edits.applied(self._runtime, task.query([known.open() for known in task.inputs]))
         seed = answer["settings"]["seed"]
         run = Run.prepare(self._runtime, query, task.seed if seed is None else seed)
         tops = answer.get("top_logprobs") or [()] * len(answer["token_ids"])

@@ -109,7 +109,13 @@ def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]
 
 def _place(record: Record) -> str:
     names = [item["name"] for item in record["media"]]
-    return json.dumps([record["row"], names, record["prompt"], record["asked"]], sort_keys=True)
+    return json.dumps(
+        [record["row"], names, record["prompt"], record["asked"], _edits(record)], sort_keys=True
+    )
+
+
+def _edits(record: Record) -> str | None:
+    return record.get("edits", {}).get("digest")
 
 
 def _orphans(tasks: Sequence[Task], answered: Sequence[Record]) -> dict[str, Record]:
@@ -190,4 +196,8 @@ def _difference(record: Record, tasks: Sequence[Task]) -> str:
         value = record["asked"].get(name)
         if not any(task.record["asked"].get(name) == value for task in tasks):
             return f"it has {f'no {name}' if value is None else f'{name}={value!r}'}, unlike this one"
+    if (name := record["asked"].get("edits")) and not any(
+        (task.record["row"], _edits(task.record)) == (record["row"], _edits(record)) for task in tasks
+    ):
+        return f"the edit {name!r} has changed since, in its arguments, donor, code or a value that it uses"
     return f"this one does not ask {record['prompt']!r} of the media in its row {record['row']}"

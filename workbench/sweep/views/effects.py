@@ -66,7 +66,11 @@ def _request(answer: Record) -> Hashable:
     silent = set(_RANDOMNESS if settings["temperature"] == 0 or settings["top_k"] == 1 else ())
     if answer["finish_reason"] != "length":
         silent.add("max_tokens")
-    return answer["input_digest"], repr([settings[n] for n in SAMPLING_NAMES if n not in silent])
+    return (
+        answer["input_digest"],
+        answer.get("edits"),
+        repr([settings[n] for n in SAMPLING_NAMES if n not in silent]),
+    )
 
 
 def _listed(values: list[Any]) -> str:

@@ -58,8 +58,15 @@ CLAIMS = {
         r"circle\? 1\.0+ 0\.[01]\d* What color is the square\? 1\.0+ (1\.0|0\.9)\d* .{27} 1\.0+ 0\.[0-8]",
         "Agrees with transformers",
     ],
+    "10-what-the-answer-needed": [
+        r"21: 2\d, 25: \d,",
+        "moves most at layer 23, head 2",
+        "all tokens Green",
+        "attention, keep 25% Blue",
+        "random, keep 25% Green",
+    ],
 }
-ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling")
+ON_SMOLVLM = ("1-quick-start", "3-prompts-and-sampling", "10-what-the-answer-needed")
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +94,7 @@ def assert_clean(notebook, name):
 
 
 def test_every_notebook_is_listed():
-    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == list(CLAIMS)
+    assert sorted(path.stem for path in FOLDER.glob("*.ipynb")) == sorted(CLAIMS)
 
 
 @pytest.mark.parametrize("name", CLAIMS)

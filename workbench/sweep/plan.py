@@ -67,7 +67,8 @@ class Task:
     def seeded(self, run_seed: int) -> Task:
         """A question keeps its seed over the settings, so noise does not pass for their effect."""
         question = _hash([run_seed, [item.key for item in self.inputs], self.prompt])
-        return Task(self.id, self.inputs, self.prompt, self.settings, self.record, int(question, 16) % 2**31)
+        seed = int(question, 16) % 2**31
+        return Task(self.id, self.inputs, self.prompt, self.settings, self.record, seed, self.edits)
 
 
 class _Combination(NamedTuple):

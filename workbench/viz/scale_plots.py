@@ -82,7 +82,8 @@ def table_plot(
     if words is not None and size >= 4.5 and letters >= 4:
         for (row, column), value in np.ndenumerate(values):
             word = _shortened(words[row][column], letters)
-            style = lettering([word], size) | {"color": "black" if value > 0.6 else "white"}
+            style = lettering([word], size)
+            style["color"] = "black" if value > 0.6 else "white"
             axes.text(column, row, word, ha="center", va="center_baseline", **style)
     return _with_colour_bar(axes, mesh, label)
 
@@ -142,8 +143,7 @@ def _label_columns(axes: Axes, columns: Sequence[str], x_label: str) -> None:
 
 
 def _points(axes: Axes) -> tuple[float, float]:
-    width, height = axes.bbox.size * 72 / axes.figure.dpi
-    return width, height
+    return axes.bbox.width * 72 / axes.figure.dpi, axes.bbox.height * 72 / axes.figure.dpi
 
 
 def _shortened(text: str, letters: int) -> str:

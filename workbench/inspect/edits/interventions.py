@@ -193,7 +193,11 @@ def steer(
                 "take one token's row, or the mean over tokens."
             )
         yield edit_tap(
-            site, layer, target, context, lambda x, *_: x + added[..., *corner(x.shape[1:])].to(x.device)
+            site,
+            layer,
+            target,
+            context,
+            lambda x, *_: x + added.reshape(shape)[corner(x.shape[1:])].to(x.device),
         )
 
     # The checksum lets a diff tell two vectors of one length apart.

@@ -72,7 +72,7 @@ def patch(
         chosen = None if heads is None else torch.tensor(heads_at(context.family, site, layer, heads))
 
         def swap(x: Tensor, at: int, indices: np.ndarray) -> Tensor:
-            new = values[at][torch.from_numpy(np.searchsorted(patched, indices)), *corner(x.shape[1:])]
+            new = values[at][torch.from_numpy(np.searchsorted(patched, indices))][corner(x.shape)]
             if chosen is None:
                 return new
             own = chosen[chosen < x.shape[1]]

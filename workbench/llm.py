@@ -180,7 +180,10 @@ class LLM:
         from transformers import AutoTokenizer
 
         checkpoint = self._runtime.family.checkpoint
-        template = checkpoint.chat_template
+        try:
+            template = checkpoint.chat_template
+        except InputError:  # a model such as PaliGemma has no chat format
+            template = None
         return AutoTokenizer.from_pretrained(
             checkpoint.folder, chat_template=template, trust_remote_code=False
         )

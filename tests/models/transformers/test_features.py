@@ -199,3 +199,8 @@ def test_the_shapes_model_answers_alike_by_both_routes():
     assert (theirs.prompt_token_ids, theirs.text) == (ours.prompt_token_ids, ours.text)
     assert [box.xyxy for box in theirs.boxes] == [box.xyxy for box in ours.boxes]
     torch.testing.assert_close(their_map, our_map, atol=2e-3, rtol=0)
+
+
+def test_a_model_with_no_chat_template_gives_its_tokenizer(load):
+    served = load("paligemma")
+    assert served.llm.get_tokenizer().encode("the red") == served.processor.tokenizer.encode("the red")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.agreement import GREEDY, STEPS, assert_agrees
+from tests.support.agreement import GREEDY, STEPS, assert_agrees, logprob_error
 from tests.support.cases import texture
 from workbench import LLM
 
@@ -75,3 +75,10 @@ def test_weights_in_bfloat16_stay_narrow_and_compute_in_float32(load, name, tmp_
     with LLM(folder) as llm:
         assert "bfloat16 weights, computing in float32" in llm.explain()
         assert llm.ask(*QUESTIONS[0], max_tokens=3).verify().ok
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llava", "float16"), ("gemma3", "bfloat16")])
+def test_half_precision_stays_near_transformers_in_float32(load, name, dtype):
+    with LLM(load(name).folder, dtype=dtype) as llm:
+        [result] = llm.chat(chats(QUESTIONS[:1]), GREEDY)
+    assert logprob_error(result, load(name).generate(*QUESTIONS[0], STEPS)) < 0.1

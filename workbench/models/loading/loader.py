@@ -114,6 +114,7 @@ def load_class(
     model = ClassModel(family, whole.to(device))
     if precision.weights != precision.compute:
         model.narrow(precision.weights)
+    model.fuse()
     return model, precision
 
 

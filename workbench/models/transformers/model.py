@@ -19,6 +19,7 @@ from workbench.layers.state import PagedState
 from workbench.layers.step import Step
 from workbench.models.shards import plan_shards
 from workbench.models.tower import VisionTower
+from workbench.models.transformers.fused import fuse
 from workbench.models.transformers.outline import UnservedError
 from workbench.models.transformers.tower import ClassTower
 from workbench.models.transformers.traits import LAYER_SITES
@@ -63,6 +64,11 @@ class ClassModel(nn.Module):
         for module in (*self.decoder.layers.modules(), self.head):
             if type(module) is nn.Linear and torch.equal(narrow := module.weight.to(dtype), module.weight):
                 module.weight = nn.Parameter(narrow, requires_grad=False)
+
+    def fuse(self) -> None:
+        """Call it last, since it joins the weights as they stand."""
+        for index, (layer, outline) in enumerate(zip(self.decoder.layers, self._outlines)):
+            fuse(layer, index, outline.rule, lambda: self._step)
 
     @property
     def nbytes(self) -> int:

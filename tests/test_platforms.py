@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 import workbench as wb
 from tests.support.cases import texture
 from tests.support.families import BUILDERS
-from workbench.layers.parameter import allocate
+from workbench.layers.weights.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.loader import build_model, expected_precision, load_ops

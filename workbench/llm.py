@@ -148,7 +148,9 @@ class LLM:
         from workbench.runtime.locating import grounding_query
 
         [result] = self._answer([grounding_query(self._runtime.family, media, description, settings)])
-        if result.outputs[0].finish_reason == "length":
+        if answer_parts(result._run).final is None:
+            warnings.warn(UNFINISHED, stacklevel=2)
+        elif result.outputs[0].finish_reason == "length":
             warnings.warn("The answer was cut off, so boxes may be missing: raise max_tokens.", stacklevel=2)
         return result.boxes
 

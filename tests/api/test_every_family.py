@@ -16,7 +16,7 @@ from tests.kernels.triton_launches import recorded_launches
 from tests.support.cases import moving_texture, texture
 from tests.support.families import BUILDERS
 from tests.support.oracle import Oracle
-from workbench.layers.parameter import allocate
+from workbench.layers.weights.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models.registry import FAMILIES
 from workbench.taps import LAYERLESS_SITES, SITES

@@ -19,7 +19,7 @@ from workbench import LLM
 from workbench.bench import baselines, cases, generation, isolation, our_engine, preprocessing, rounds, shapes
 from workbench.cli import main
 from workbench.doctor import steps
-from workbench.layers.weight_loading import weight_loaders_of
+from workbench.layers.weights.loading import weight_loaders_of
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of
 

@@ -19,7 +19,7 @@ from workbench.engine.request import Request
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.blocks import BlockPool
 from workbench.engine.scheduling.scheduler import Scheduler
-from workbench.layers.parameter import allocate
+from workbench.layers.weights.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of

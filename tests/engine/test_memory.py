@@ -33,7 +33,7 @@ def advice(load, gib):
 
 
 def pretend_memory(monkeypatch, size):
-    for module in "runtime.core", "engine.config":
+    for module in "runtime.core", "engine.memory.capacity":
         monkeypatch.setattr(f"workbench.{module}.free_memory", lambda _: (size, size))
 
 

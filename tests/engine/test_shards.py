@@ -22,10 +22,10 @@ from workbench.engine.parallel.step import TapPlan
 from workbench.engine.request import Request, Scored
 from workbench.engine.scheduling.blocks import BlockPool
 from workbench.engine.scheduling.scheduler import Scheduler
-from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.layers.step import Tapped
 from workbench.layers.tapping import Tapper
+from workbench.layers.weights.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.quantization import use_quantized

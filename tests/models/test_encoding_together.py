@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensorMode
 from tests.support.cases import moving_texture, texture
 from tests.support.families import BUILDERS
 from workbench import Video
-from workbench.layers.parameter import allocate
+from workbench.layers.weights.parameter import allocate
 from workbench.media import MediaOptions
 from workbench.models import tower as tower_module
 from workbench_kernels import select_ops

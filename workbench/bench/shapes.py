@@ -113,7 +113,7 @@ def write_random_weights(folder: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
-    from workbench.layers.weight_loading import weight_loaders_of
+    from workbench.layers.weights.loading import weight_loaders_of
     from workbench.models.loading.checkpoint import Checkpoint
     from workbench.models.loading.quantization import read_scheme, use_quantized
     from workbench.models.registry import family_of

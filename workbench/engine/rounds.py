@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.engine.scheduling.scheduler import Chunk
-from workbench.layers.recurrence import Round
+from workbench.layers.recurrent.recurrence import Round
 from workbench.layers.transfer import upload
 from workbench_kernels import PagedBatch
 

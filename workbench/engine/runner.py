@@ -20,7 +20,7 @@ from workbench.engine.request import Request, Scored
 from workbench.engine.rounds import copies_nothing, upload_rounds
 from workbench.engine.sampler import Sampler, summarise
 from workbench.engine.scheduling.scheduler import Chunk
-from workbench.layers.recurrence import Round
+from workbench.layers.recurrent.recurrence import Round
 from workbench.layers.step import Step, Tapped
 from workbench.layers.transfer import upload
 from workbench.models.protocol import EngineModel

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from workbench.layers.parameter import unloaded
+from workbench.layers.weights.parameter import unloaded
 
 
 class Embedding(nn.Module):

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from workbench.layers.parameter import unloaded
-from workbench.layers.shard_range import ShardRange
-from workbench.layers.weight_loading import Loadable, WeightLoader
+from workbench.layers.weights.loading import Loadable, WeightLoader
+from workbench.layers.weights.parameter import unloaded
+from workbench.layers.weights.shard_range import ShardRange
 from workbench_kernels import Ops
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from workbench.layers.linear import Projection
-from workbench.layers.recurrence import Round
+from workbench.layers.recurrent.recurrence import Round
 from workbench.layers.rotary import Angles
 from workbench.layers.tapping import Tapper
 from workbench.prompt import Stretches

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.layers.delta_trace import DeltaTrace
+from workbench.layers.recurrent.delta_trace import DeltaTrace
 from workbench.taps import Capture, Edit, Knockout, Recording, Tap
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from workbench.errors import InputError
-from workbench.layers.shard_range import ShardRange
+from workbench.layers.weights.shard_range import ShardRange
 from workbench.models.spec import DecoderSpec
 
 # Neurons are divided in runs of the usual 4-bit group, which also keeps dense rows aligned.

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from workbench.layers.activation import activation
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm, RMSNorm
-from workbench.layers.shard_range import ShardRange
 from workbench.layers.tapping import Tapper
 from workbench.layers.transfer import upload
 from workbench.layers.vision import Angles, VisionPass, attend_within, normalise
+from workbench.layers.weights.shard_range import ShardRange
 from workbench.prompt import Visual
 from workbench_kernels import Ops, Segments
 

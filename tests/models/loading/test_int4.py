@@ -16,7 +16,7 @@ from tests.support.oracle import Oracle
 from tests.support.published import PUBLISHED, needs_published
 from tests.support.quantized import DECODER, SIZES, edit_config, quantize
 from workbench import LLM, InputError
-from workbench.layers.weight_loading import weight_loaders_of
+from workbench.layers.weights.loading import weight_loaders_of
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.loader import build_model
 from workbench.models.loading.quantization import read_scheme

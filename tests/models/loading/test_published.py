@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.published import PUBLISHED, needs_published
-from workbench.layers.weight_loading import weight_loaders_of
+from workbench.layers.weights.loading import weight_loaders_of
 from workbench.models import family as family_module
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.loader import build_model

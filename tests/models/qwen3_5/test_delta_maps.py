@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import workbench as wb
 from tests.support.cases import texture, user
 from workbench.inspect.attention.answer_maps import answer_maps
-from workbench.layers.delta_trace import DeltaTrace
+from workbench.layers.recurrent.delta_trace import DeltaTrace
 
 PICTURE, QUESTION = texture(300, 200), "Where is the red stone?"
 SHORT = {"max_tokens": 4, "ignore_eos": True}

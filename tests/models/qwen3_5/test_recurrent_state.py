@@ -24,7 +24,7 @@ from workbench.engine.scheduling.blocks import BlockPool
 from workbench.engine.scheduling.scheduler import Scheduler
 from workbench.engine.scheduling.states import StatePool
 from workbench.engine.settings import EngineConfig
-from workbench.layers.parameter import allocate
+from workbench.layers.weights.parameter import allocate
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.registry import family_of
 from workbench.prompt import Prompt

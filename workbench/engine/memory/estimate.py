@@ -14,8 +14,8 @@ from workbench.engine.memory.capacity import KV_SHARE
 from workbench.engine.scheduling.states import SPARE_ROWS
 from workbench.engine.settings import EngineConfig
 from workbench.errors import InputError
-from workbench.layers.parameter import allocate
 from workbench.layers.quantized.int4_formats import Scheme
+from workbench.layers.weights.parameter import allocate
 from workbench.models.family import Family
 from workbench.models.loading.loader import DTYPES, Precision, expected_precision, lacks_bfloat16
 from workbench.models.loading.quantization import Quantization, use_quantized

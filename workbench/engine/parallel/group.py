@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.layers.shard_range import ShardRange
+from workbench.layers.weights.shard_range import ShardRange
 
 _CONNECT_TIMEOUT = timedelta(seconds=60)
 # Rank 0 waits only for arithmetic. A worker may be waiting for a user's hook that has stopped in a debugger.

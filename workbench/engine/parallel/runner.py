@@ -16,7 +16,7 @@ from workbench.engine.parallel.workers import Workers
 from workbench.engine.rounds import upload_rounds
 from workbench.engine.runner import Runner
 from workbench.engine.scheduling.scheduler import Chunk
-from workbench.layers.delta_trace import DeltaTrace
+from workbench.layers.recurrent.delta_trace import DeltaTrace
 from workbench.layers.step import Step
 from workbench.models.model import Model
 from workbench_kernels import Ops

@@ -12,10 +12,10 @@ from torch import Tensor
 from workbench.engine.parallel.group import Group
 from workbench.layers.attention import rows_at_once
 from workbench.layers.linear import Projection
-from workbench.layers.shard_range import ShardRange
 from workbench.layers.state import recurrent_layers
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper
+from workbench.layers.weights.shard_range import ShardRange
 from workbench.models.model import Model
 from workbench.models.shards import Shard
 from workbench.taps import Capture, Edit, Knockout, Tap

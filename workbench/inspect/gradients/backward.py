@@ -21,7 +21,7 @@ from workbench.inspect.gradients.memory import LOGIT_ROWS, check_pass_fits
 from workbench.inspect.gradients.objective import Objective, Term
 from workbench.inspect.gradients.probes import PIXELS, Probe, Probed, ProbingTapper
 from workbench.inspect.sites import check_fits
-from workbench.layers.recurrence import Round
+from workbench.layers.recurrent.recurrence import Round
 from workbench.layers.state import LayerState, PagedState, recurrent_layers
 from workbench.layers.step import Step, Tapped
 from workbench.layers.tapping import Tapper

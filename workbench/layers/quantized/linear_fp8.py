@@ -10,9 +10,9 @@ from torch import Tensor
 
 from workbench.errors import InputError
 from workbench.layers.linear import GroupedLinear, Linear, Projection, copy_padded
-from workbench.layers.parameter import unloaded_as
-from workbench.layers.shard_range import ShardRange
-from workbench.layers.weight_loading import WeightLoader
+from workbench.layers.weights.loading import WeightLoader
+from workbench.layers.weights.parameter import unloaded_as
+from workbench.layers.weights.shard_range import ShardRange
 from workbench_kernels import Fp8Matrix, Ops
 from workbench_kernels.fp8 import BLOCK_WIDTHS
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from workbench.errors import InputError
 from workbench.layers.linear import Projection
-from workbench.layers.parameter import unloaded_as
 from workbench.layers.quantized.int4_formats import Scheme
-from workbench.layers.shard_range import ShardRange
-from workbench.layers.weight_loading import WeightLoader
+from workbench.layers.weights.loading import WeightLoader
+from workbench.layers.weights.parameter import unloaded_as
+from workbench.layers.weights.shard_range import ShardRange
 from workbench_kernels import Ops
 from workbench_kernels.int4 import GROUP_SIZES, Int4Matrix, pack_codes
 

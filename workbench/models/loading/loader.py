@@ -8,9 +8,9 @@ from functools import reduce
 import torch
 
 from workbench.errors import InputError, unknown_name
-from workbench.layers.parameter import allocate
 from workbench.layers.quantized.linear_fp8 import SCALES, Fp8Scheme
-from workbench.layers.weight_loading import WeightLoader, weight_loaders_of
+from workbench.layers.weights.loading import WeightLoader, weight_loaders_of
+from workbench.layers.weights.parameter import allocate
 from workbench.models.family import Family
 from workbench.models.loading.adapting import attach_updates, take_apart
 from workbench.models.loading.checkpoint import Checkpoint

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
-from workbench.layers.shard_range import ShardRange
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass, in_float32, segments_of
+from workbench.layers.weights.shard_range import ShardRange
 from workbench.models.qwen2_vl.vision import Qwen2VLTower
 from workbench.models.tower import TowerSpec
 from workbench_kernels import Ops

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from workbench.layers.attention import attend, rows_at_once
-from workbench.layers.delta_trace import Convolved, DeltaTokens, DeltaTrace
 from workbench.layers.linear import Linear
 from workbench.layers.norm import RMSNorm
-from workbench.layers.parameter import unloaded, unloaded_as
-from workbench.layers.recurrence import advance
-from workbench.layers.shard_range import ShardRange
+from workbench.layers.recurrent.delta_trace import Convolved, DeltaTokens, DeltaTrace
+from workbench.layers.recurrent.recurrence import advance
 from workbench.layers.state import PagedState, RecurrentState
 from workbench.layers.step import Step
-from workbench.layers.weight_loading import Loadable, WeightLoader
+from workbench.layers.weights.loading import Loadable, WeightLoader
+from workbench.layers.weights.parameter import unloaded, unloaded_as
+from workbench.layers.weights.shard_range import ShardRange
 from workbench.models.decoder import Mixer
 from workbench.models.shards import Shard
 from workbench.models.spec import DecoderSpec

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm
-from workbench.layers.parameter import unloaded
 from workbench.layers.transfer import upload
 from workbench.layers.vision import VisionPass, segments_of
+from workbench.layers.weights.parameter import unloaded
 from workbench.models.tower import MLP, Block, TowerSpec, VisionTower, joined
 from workbench.prompt import Visual
 from workbench_kernels import Ops

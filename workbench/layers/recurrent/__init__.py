@@ -1,0 +1,1 @@
+"""What a step needs for layers that keep a state instead of pages."""

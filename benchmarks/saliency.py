@@ -64,8 +64,9 @@ def main() -> None:
     parser.add_argument("--half", choices=("first", "second"), default="second")
     parser.add_argument("--question", default="What color is the {}? Answer with one word.")
     parser.add_argument("--faithfulness", type=int, metavar="N", help="on the first N photos only")
+    parser.add_argument("--photos", type=int, metavar="N", help="everything on the first N photos only")
     args = parser.parse_args()
-    chosen = list(photos(args.annotations))[args.half == "second" :: 2]
+    chosen = list(photos(args.annotations))[args.half == "second" :: 2][: args.photos]
 
     with LLM("HuggingFaceTB/SmolVLM-256M-Instruct") as llm:
         results = [

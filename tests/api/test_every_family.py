@@ -169,7 +169,9 @@ def test_the_server_answers_as_the_library_does(llm, result):
     request = {"messages": ask(image_part(PICTURE), QUESTION), "temperature": 0, "max_tokens": 4}
     with wb.serve(llm) as server:
         client = client_of(server.url.removesuffix("/v1"))
-        request |= {"model": client.models.list().data[0].id, "extra_body": {"ignore_eos": True}}
+        # Unlike `ask`, the server takes a penalty that is not given from the generation config.
+        extra = {"ignore_eos": True, "repetition_penalty": 1}
+        request |= {"model": client.models.list().data[0].id, "extra_body": extra}
         whole = client.chat.completions.create(**request, logprobs=True)
         pieces = [c.choices[0].delta.content for c in client.chat.completions.create(**request, stream=True)]
     assert whole.choices[0].message.content == "".join(filter(None, pieces)) == result.text

@@ -107,8 +107,8 @@ def compare(table: Table, axis: str, score: str | None, by: str | Sequence[str] 
             f"No question has a {score} under both {axis}={values[0]!r} and another value. A pair needs the "
             "same row, pictures and other settings: for unpaired means, use summary()."
         )
-    table = pd.DataFrame(rows)
-    return table.assign(p_holm=uncertainty.holm(table["p"].tolist()))
+    found = pd.DataFrame(rows)
+    return found.assign(p_holm=uncertainty.holm(found["p"].tolist()))
 
 
 def _held_axes(table: Table, axis: str) -> list[str]:

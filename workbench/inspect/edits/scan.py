@@ -15,6 +15,7 @@ from workbench.inspect.edits.approximate import approximate_scores
 from workbench.inspect.edits.donors import DonorReader
 from workbench.inspect.edits.exact import exact_scores
 from workbench.inspect.edits.interventions import Intervention, ablate, knockout
+from workbench.inspect.edits.prune import prune
 from workbench.inspect.edits.rerun import after_answer, read_edits
 from workbench.inspect.edits.scan_table import Scan
 from workbench.inspect.gradients.objective import Objective
@@ -44,6 +45,8 @@ _OPTIONS = (
     "approximate",
     "media",
 )
+# The axes that suit an edit's first argument. It would take a number from any other axis without complaint.
+_FIRST_AXES = ((knockout, ("place", "region", "cell")), (ablate, ("head",)), (prune, ()))
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,9 @@ def scan(
             "scan needs one thing to vary, or layers and one other: give layers=range(...), "
             "heads=range(...), places=[...], grid=(rows, cols) or regions=."
         )
-    if layers is not None and edit in (knockout, ablate):  # they would take each layer for a token or a head
+    if media is not None and (heads is not None or places is not None):
         raise InputError(
-            f"The first argument of wb.{edit.__name__} is not a layer: "
-            f"give lambda layer: wb.{edit.__name__}(..., layers=layer)."
+            f"media={media!r} only says where grid= or regions= lie: give it to the edit instead."
         )
     spec = run.runtime.family.spec
     axes = [] if layers is None else [_numbered("layer", layers, spec.layers)]
@@ -124,6 +126,11 @@ def _made(edits: Any) -> Sequence[Any]:
 
 
 def _check_takes(edit: Callable[..., Any], names: Sequence[str]) -> None:
+    if any(edit is known and names[0] not in axes for known, axes in _FIRST_AXES):
+        raise InputError(
+            f"The first argument of wb.{edit.__name__} is not a {names[0]}: "
+            f"give lambda {', '.join(names)}: wb.{edit.__name__}(...), and pass each by its keyword."
+        )
     try:
         inspect.signature(edit).bind(*names)
     except TypeError:

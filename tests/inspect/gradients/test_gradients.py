@@ -161,6 +161,8 @@ def test_delta_nets_under_a_knockout(tmp_path):
         assert_is_slope(edited, "embed", 0, answer="red box")
         with pytest.raises(InputError, match="Layer 0 is a delta net under a knockout"):
             edited.gradients("k", 0)
+        with pytest.raises(InputError, match="Layer 0 is a delta net, where"):
+            plain.scan(wb.knockout, regions=[(0, 0, 60, 40)], approximate=True)
 
 
 def test_a_transformers_class_with_windows_and_a_two_way_picture(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.engine.request import Scored
+from workbench.errors import InputError
 from workbench.inspect.edits.donors import DonorReader
 from workbench.inspect.edits.interventions import Intervention
 from workbench.inspect.edits.rerun import prepare, taps_of
@@ -17,9 +18,10 @@ from workbench.inspect.gradients.probes import PIXELS, Probe, Probed
 from workbench.inspect.selection import select_media
 from workbench.inspect.sites import in_tower, rows_in_tower
 from workbench.layers.attention import knocked_out
+from workbench.layers.state import recurrent_layers
 from workbench.layers.tapping import Tapper
 from workbench.runtime.run import Run
-from workbench.taps import Capture, Tap
+from workbench.taps import Capture, Knockout, Tap
 
 
 def approximate_scores(
@@ -28,6 +30,7 @@ def approximate_scores(
     """The score with no further edit, and its estimate under the edits of each cell."""
     own = [tap for tap in run.taps if not isinstance(tap, Capture)]
     taps = [taps_of(edits, run.runtime, run.prompt, own, donors) for edits in cells]
+    _check_knockouts(run, [tap for cell in taps for tap in cell if isinstance(tap, Knockout)])
     paints = [[edit for edit in edits if edit.make_taps is None] for edits in cells]
     painted = {select_media(run.prompt, edit.target.media) for edits in paints for edit in edits}
     baseline, effects = 0.0, np.zeros(len(cells))
@@ -43,6 +46,16 @@ def approximate_scores(
             effects[index] += sum(_effect_of_taps(run, cell, one) for one in found)
             effects[index] += _effect_of_paint(run, paint, found) if paint else 0
     return baseline, (baseline + effects).tolist()
+
+
+def _check_knockouts(run: Run, knockouts: Sequence[Knockout]) -> None:
+    """The estimate scales a row back to a sum of 1, which a delta net's signed weights never had."""
+    for layer in sorted(recurrent_layers(one.state for one in run.runtime.family.layer_outlines())):
+        if any(tap.covers(layer) for tap in knockouts):
+            raise InputError(
+                f"Layer {layer} is a delta net, where the effect of hiding tokens cannot be estimated: "
+                "remove approximate=True, or hide them only in attention layers."
+            )
 
 
 def _probes(run: Run, taps: Sequence[Tap], length: int) -> list[Probe]:

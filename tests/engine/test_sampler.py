@@ -40,7 +40,9 @@ def ops(request):
 def job(seed=0, answered=(), **settings):
     """All that the sampler may read of a job."""
     request = Request(PROMPT, SamplingParams(**settings), 10, frozenset({1}), seed, sample=seed % 3)
-    made = SimpleNamespace(request=request, token_ids=[3, 5, 5], num_given=3, sampled=[], bad_words=())
+    made = SimpleNamespace(
+        request=request, token_ids=[3, 5, 5], num_given=3, sampled=[], bad_words=(), constraint=None
+    )
     for token in answered:
         append(made, token)
     return made

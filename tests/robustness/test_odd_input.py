@@ -79,6 +79,7 @@ def test_a_huge_text_is_refused_after_reading_little_of_it(qwen, monkeypatch, ro
     # The call that releases the GIL is the only one allowed.
     backend = mock.Mock(["encode_batch_fast"], wraps=tokenizer._backend)
     monkeypatch.setattr(tokenizer, "_backend", backend)
+    monkeypatch.setattr(tokenizer, "_spaced", backend)
     text = "a b " * 1_000_000
     with pytest.raises(ContextLengthError, match="maximum context length"):
         qwen.ask(None, text) if route == "ask" else qwen.generate(text)

@@ -93,7 +93,7 @@ def test_the_quantization_argument_must_agree_with_the_checkpoint(source, gptq):
     for folder, asked, message in [
         (gptq, "awq", "quantization='awq', but .* is quantised with gptq"),
         (source, "gptq", "is not quantised"),
-        (gptq, "gptq_marlin", "Unknown quantization 'gptq_marlin'.*Valid: awq, gptq"),
+        (gptq, "gptq_marlin", "Unknown quantization 'gptq_marlin'.*Valid: awq, fp8, gptq"),
     ]:
         with pytest.raises(InputError, match=message):
             LLM(folder, quantization=asked)

@@ -28,10 +28,10 @@ HIDDEN = [
 
 @pytest.fixture
 def bare(tmp_path):
-    """The environment of a Python that cannot import those packages."""
+    """The environment of a Python that cannot import those packages, so skips are expected."""
     hide = f"import sys\nsys.modules.update(dict.fromkeys({HIDDEN}))"
     (tmp_path / "sitecustomize.py").write_text(hide)
-    return os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    return os.environ | {"CI": "", "PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 
 
 def results_in(report):

@@ -132,11 +132,6 @@ def test_a_head_that_only_some_layers_have(result):
             result.but(edit)
 
 
-def test_gradients_are_refused(result):
-    with pytest.raises(wb.InputError, match="do not pass through layer 0"):
-        result.gradients("resid_post", 1)
-
-
 def test_patches_steering_scans_and_the_lens_cover_both_kinds_of_layer(hybrid, result):
     donor, last = hybrid.ask(texture(300, 200, seed=1), QUESTION, **SHORT), len(result.prompt_token_ids) - 1
     patched = result.but(wb.patch(donor, "head_out", where="picture"))

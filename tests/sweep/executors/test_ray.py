@@ -16,6 +16,7 @@ import workbench as wb
 
 ray = pytest.importorskip("ray")
 
+from workbench.sweep.datasets.inputs import Input  # noqa: E402
 from workbench.sweep.executors import distributed  # noqa: E402
 from workbench.sweep.executors.cluster import connected  # noqa: E402
 
@@ -25,7 +26,7 @@ def test_two_workers_equal_one_process_and_survive_a_kill(shapes, rows, tmp_path
     # Like other machines, the workers find neither the checkpoint nor the pictures where we have them.
     config = replace(distributed.WorkerConfig.of(shapes._runtime), folder=str(tmp_path / "elsewhere"))
     monkeypatch.setattr(distributed.WorkerConfig, "of", lambda _: config)
-    monkeypatch.setattr(distributed.Input, "__getstate__", state_without_paths, raising=False)
+    monkeypatch.setattr(Input, "__getstate__", state_without_paths, raising=False)
     others = set(psutil.Process().children(recursive=True))
     cluster, killed, requeued, listening = {}, [], [], []
     requeue, assign = distributed._Pool._requeue_dead_worker, distributed._Pool._assign_batches

@@ -16,7 +16,7 @@ dependencies:
       - torch>=2.11,<2.15
       - torchvision>=0.26
       - transformers>=5.27,<5.28
-      - gradio>=6.24,<6.35
+      - gradio>=6.27,<6.35
       - decord>=0.6; platform_machine == "x86_64" or platform_machine == "AMD64"
       - -e .[datasets,lab,server]
       # flash-attn is optional, and compiles against the torch above, so it cannot be part of this step.

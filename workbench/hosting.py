@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import socket
@@ -32,22 +33,31 @@ def bind(host: str, port: int, *, listen: bool = False) -> socket.socket:
     port = check_int("port", port, 0, 65535)
     if not isinstance(host, str) or not host:
         raise InputError(f"host={host!r}: give an address of this machine, such as '127.0.0.1'.")
-    with contextlib.ExitStack() as on_failure:
-        try:
-            # IPv4 first, for names that have both.
-            family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-            bound = on_failure.enter_context(socket.socket(family, kind, protocol))
-            if os.name == "posix":  # on Windows, this would let two servers share the port
-                bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            bound.bind(address)
-            if listen:
-                bound.listen()
-        except (OSError, UnicodeError) as error:
-            raise InputError(
-                f"Cannot listen on port {port} of {host}: {error}. Choose another; port 0 takes a free one."
-            ) from None
+    with contextlib.ExitStack() as on_failure, _explaining_failure(host, port):
+        # IPv4 first, for names that have both.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        bound = on_failure.enter_context(socket.socket(family, kind, protocol))
+        if os.name == "posix":  # on Windows, this would let two servers share the port
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        bound.bind(address)
+        if listen:
+            bound.listen()
         on_failure.pop_all()
     return bound
+
+
+@contextlib.contextmanager
+def _explaining_failure(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, UnicodeError) as error:
+        remedy = (
+            "Give another port, or take a free one: port=0 in Python, --port 0 in a magic or a command."
+            if getattr(error, "errno", None) in (errno.EADDRINUSE, errno.EACCES)
+            else "Give an address of this machine as the host, such as 127.0.0.1."
+        )
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot listen on port {port} of {host}: {cause}. {remedy}") from None
 
 
 def is_loopback_host(header: str) -> bool:
@@ -81,7 +91,9 @@ class HttpHost:
 
         config = uvicorn.Config(app, log_config=None, ws="none", proxy_headers=False, **options)
         config.load()
-        bound.listen(config.backlog)  # from here on, a client waits rather than being refused
+        # Two servers that start together can both bind one port, and the slower finds out here.
+        with _explaining_failure(*bound.getsockname()[:2]):
+            bound.listen(config.backlog)  # from here on, a client waits rather than being refused
         self._uvicorn = uvicorn.Server(config)
         self._aborting, self._stopped = threading.Event(), threading.Event()
         name = f"workbench-{type(self).__name__.lower()}"

@@ -1,5 +1,6 @@
 """The magics, in a shell with no kernel."""
 
+import socket
 import subprocess
 import sys
 import urllib.request
@@ -12,6 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 import workbench as wb
 from tests.support.agreement import stats
 from tests.support.scenes import find_task
+from workbench.cli import main
 
 PICTURE, PROMPT, SHAPE = find_task(3)
 
@@ -127,6 +129,41 @@ def test_sweep_scores_and_saves(shell):
     assert list(wb.load_run("my run").df.text) == list(sweep.df.text)
 
 
+@pytest.mark.parametrize("end", ["", "\n", "\n\n"])
+def test_a_dataset_with_its_own_prompts_needs_no_body(shell, shapes, end):
+    shell.push({"rows": [{"media": "scene.png", "prompt": PROMPT}]})
+    sweep = run(shell, f"%%wb_sweep --dataset $rows{end}")
+    assert list(sweep.df.text) == [shapes.ask("scene.png", PROMPT).text]
+
+
+@pytest.mark.parametrize(
+    "out", ["scene.png", "scene.png/run", "x" * 300, "a\0b"], ids=lambda out: repr(out[:13])
+)
+def test_a_bad_out_is_refused_before_any_compute(shell, shapes, capsys, monkeypatch, tmp_path, out):
+    monkeypatch.setattr(shapes._runtime.engine, "submit", lambda *_: pytest.fail("It began to answer."))
+    monkeypatch.setattr("workbench.cli.flags.load_llm", lambda *_: pytest.fail("It loaded the model."))
+    shell.push({"out": out})
+    assert isinstance(shell.run_cell("%%wb_sweep scene.png --out $out\nHi").error_in_exec, UsageError)
+    assert main(["sweep", "scene.png", "--prompt", "Hi", "--out", out]) == 2
+    with pytest.raises(wb.InputError, match=r"give (another name|a folder that you can write in)") as raised:
+        shapes.sweep("scene.png", "Hi", out=out)
+    lines = [f"UsageError: %%wb_sweep: {raised.value}", f"error: {raised.value}"]
+    assert capsys.readouterr().err.splitlines() == lines
+    assert [path.name for path in tmp_path.iterdir()] == ["scene.png"]
+
+
+def test_a_port_in_use_says_how_to_get_another(shell, shapes, capsys):
+    pytest.importorskip("gradio")
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        for start in wb.panel, wb.serve:
+            with pytest.raises(wb.InputError, match=f"port {port} .* in use.* port=0 in Python"):
+                start(shapes, port=port)
+        shell.run_cell(f"%wb_panel --port {port}")
+        assert main(["panel", f"--port={port}"]) == main(["serve", "shapes", f"--port={port}"]) == 2
+    assert ["--port 0" in line for line in capsys.readouterr().err.splitlines()] == [True] * 3
+
+
 def test_attention_looks_into_the_last_answer_or_a_named_one(shell):
     result = run(shell, f"%%wb_ask $picture --into r\n{PROMPT}")
     torch.testing.assert_close(
@@ -182,6 +219,7 @@ def test_panel_serves_on_loopback(shell, tmp_path, monkeypatch):
         ("del llm\nget_ipython().run_cell_magic('wb_ask', '', 'Hi')", "%wb_load"),
         ("%%wb_sweep scene.png --max-pixels 200,704\nHi", "write 200704"),
         ("%%wb_sweep scene.png --temperature 0,hot\nHi", "hot"),
+        ("%%wb_sweep scene.png", "or give --dataset"),
         ("%wb_attention circle", "%%wb_ask first"),
         ("%wb_attention --layers 0,2-1", "write 1-2"),
         ("%wb_panel --port 70000", "port=70000"),
@@ -204,7 +242,7 @@ def test_an_error_is_one_line(shell, capsys, source, cause):
     ],
 )
 def test_help(shell, capsys, magic, option):
-    for source in f"{magic}?", f"{magic} --help\n" + "body" * magic.startswith("%%"):
+    for source in f"{magic}?", f"{magic} --help":
         run(shell, source)
         out = capsys.readouterr().out
         assert f"usage: {magic} " in out and option in out and "%%%" not in out

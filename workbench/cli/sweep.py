@@ -94,6 +94,7 @@ def _run(args: argparse.Namespace) -> Sweep:
     from workbench.media import resolve
     from workbench.sweep.datasets.rows import read_dataset
     from workbench.sweep.plan import plan_sweep
+    from workbench.sweep.storage.folder import RunFolder
 
     lists = {"prompt": args.prompt, "system": args.system, **flags.given(args, _AXES)}
     settings = {name: values if len(values) > 1 else values[0] for name, values in lists.items() if values}
@@ -106,6 +107,8 @@ def _run(args: argparse.Namespace) -> Sweep:
             raise InputError(
                 f"{name} is not a picture or video: to sweep what it holds, write --dataset {name}."
             )
+    if args.out:
+        RunFolder(args.out).check_writable()
     media = resolve(args.media) or None
     dataset = (
         read_dataset(args.dataset, args.columns, args.box_format, args.media_root) if args.dataset else None

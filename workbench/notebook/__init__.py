@@ -21,9 +21,11 @@ __all__ = ["compare", "explore", "load_ipython_extension"]
 
 def load_ipython_extension(shell: InteractiveShell) -> None:
     """What `%load_ext workbench` calls."""
-    from workbench.notebook.magics import WorkbenchMagics
+    from workbench.notebook.magics import WorkbenchMagics, allow_an_empty_body
 
     shell.register_magics(WorkbenchMagics)
+    if allow_an_empty_body not in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.append(allow_an_empty_body)
 
 
 def explore(result: Result, token: str | int | None = None, *, tokens: Selection = None) -> Explorer:

@@ -38,7 +38,7 @@ def _magic(parser: options.Parser) -> Callable[[Callable[..., Any]], Any]:
                     print(parser.format_help())
                     return None
                 value = method(self, args, *body)
-            except (InputError, EngineError) as error:
+            except (InputError, EngineError, OSError) as error:
                 raise UsageError(f"{parser.prog}: {' '.join(str(error).splitlines())}") from None
             if args.into:
                 self.shell.user_ns[args.into] = value
@@ -48,6 +48,13 @@ def _magic(parser: options.Parser) -> Callable[[Callable[..., Any]], Any]:
         return (cell_magic if parser.prog.startswith("%%") else line_magic)(no_var_expand(magic))
 
     return decorate
+
+
+def allow_an_empty_body(lines: list[str]) -> list[str]:
+    """IPython refuses a cell magic with no body, but a dataset may bring its own prompts."""
+    if len(lines) == 1 and lines[0].split()[:1] in (["%%wb_sweep"], ["%%wb_ask"]):
+        return [*lines, "\n"]
+    return lines
 
 
 @magics_class
@@ -88,7 +95,6 @@ class WorkbenchMagics(Magics):
 
     @_magic(options.ASK)
     def wb_ask(self, args: argparse.Namespace, body: str) -> Result:
-
         self._answer = None  # or a failed cell would leave %wb_attention showing an older answer
         llm = self._model(args) if args.after is None else None
         prompt = fill_in(body.strip(), self.own_variables)
@@ -113,7 +119,7 @@ class WorkbenchMagics(Magics):
     def wb_sweep(self, args: argparse.Namespace, body: str) -> Any:
         llm, prompts = self._model(args), read_prompts(body, self.own_variables)
         if not prompts and args.dataset is None:
-            raise InputError("There is no prompt: write one on each line under the first.")
+            raise InputError("There is no prompt: write one on each line under the first, or give --dataset.")
         lists = {"media": _flat(args.media), "prompt": prompts, **given(args, options.SETTINGS)}
         for name in given(args, options.SETTINGS):
             if not lists[name]:

@@ -12,7 +12,6 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from tqdm.auto import tqdm
 
 from workbench.engine.batch import HasRoom, PendingRequest, as_finished
 from workbench.engine.constraint import Constraint
@@ -21,6 +20,7 @@ from workbench.errors import InputError
 from workbench.grammar import grammar_of
 from workbench.grounding.reasoning import OPEN, final_part
 from workbench.params import SamplingParams
+from workbench.progress import ProgressBar
 from workbench.prompt import Prompt
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import Chat, Query, share_sources
@@ -170,7 +170,7 @@ def answer_runs(
     pending = (PendingRequest(r, i, memory(run)) for i, run in enumerate(runs) for r in run.requests())
     answered = list(runs)
     samples: dict[int, dict[int, Completion]] = defaultdict(dict)
-    bar = tqdm(None, "Generating", sum(run.params.n for run in runs), delay=1, disable=not progress)
+    bar = ProgressBar(None, "Generating", sum(run.params.n for run in runs), delay=1, disable=not progress)
     with closing(as_finished(runtime.engine.submit, pending, has_room)) as finished, bar:
         for done in finished:
             i = done.owner

@@ -6,11 +6,10 @@ from contextlib import closing
 from importlib.util import find_spec
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from workbench.checks import check_bool, check_int, check_names
 from workbench.errors import InputError
 from workbench.inspect.tensors.capture import declarations
+from workbench.progress import ProgressBar
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import check_thinking
 from workbench.sweep.cell import Cell
@@ -92,7 +91,7 @@ def run_sweep(
         else:
             outcomes = answer_all(runtime, left, captures)
         first_error = None
-        bar = tqdm(
+        bar = ProgressBar(
             None, "Sweep", len(tasks), initial=len(records), unit="cell", delay=1, disable=not use_tqdm
         )
         with closing(outcomes), bar:

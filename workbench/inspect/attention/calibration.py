@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.checks import check_int, check_names, check_number
 from workbench.errors import InputError
@@ -19,6 +18,7 @@ from workbench.inspect.attention import combine as maps
 from workbench.inspect.attention.rows import as_shares, mean_row
 from workbench.inspect.layout import to_grid, token_map
 from workbench.inspect.selector import select_in_text
+from workbench.progress import ProgressBar
 from workbench.runtime.answer import TokenOffsets
 from workbench.runtime.core import Runtime
 from workbench.runtime.parsing import from_question
@@ -102,7 +102,7 @@ def calibrate_heads(
     held_out = sorted(random.Random(0).sample(range(len(tasks)), count))
     choosing = [number for number in range(len(tasks)) if number not in held_out]
 
-    with tqdm(desc="Calibrating", total=len(tasks), delay=1, disable=not use_tqdm) as bar:
+    with ProgressBar(desc="Calibrating", total=len(tasks), delay=1, disable=not use_tqdm) as bar:
 
         def score_maps(number: int, heads: list[tuple[int, int]] | None = None) -> maps.OnBox:
             """Of every head; or of the mean of `heads`, then the mean of all."""

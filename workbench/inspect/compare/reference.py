@@ -23,6 +23,7 @@ from workbench.models.loading.adapting import adapt_transformers
 from workbench.models.loading.assembly import open_checkpoint
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import NESTED_NAMES, list_weights, unnested
+from workbench.progress import transformers_bars
 from workbench.runtime.query import Chat
 from workbench.runtime.run import Run
 
@@ -72,14 +73,15 @@ class Reference:
         dtypes = {tensor.dtype for tensor in tensors if tensor.dtype.is_floating_point}
         self.stored: torch.dtype = reduce(torch.promote_types, dtypes)
         # SDPA never builds the query-by-key matrix.
-        whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
-            checkpoint.folder,
-            dtype=self.stored,
-            attn_implementation="sdpa",
-            output_loading_info=True,
-            key_mapping=NESTED_NAMES if any(unnested(t.name) != t.name for t in tensors) else None,
-            ignore_mismatched_sizes=bool(lora and lora.vocab_size),  # the adapter then brings the table
-        )
+        with transformers_bars():
+            whole, report = transformers.AutoModelForImageTextToText.from_pretrained(
+                checkpoint.folder,
+                dtype=self.stored,
+                attn_implementation="sdpa",
+                output_loading_info=True,
+                key_mapping=NESTED_NAMES if any(unnested(t.name) != t.name for t in tensors) else None,
+                ignore_mismatched_sizes=bool(lora and lora.vocab_size),  # the adapter then brings the table
+            )
         if missing := sorted(report["missing_keys"]):
             raise InputError(
                 f"transformers finds no {missing[0]} in {checkpoint.name!r} and would make it up: "

@@ -19,6 +19,7 @@ from tqdm import tqdm
 
 from workbench import samples
 from workbench.errors import InputError
+from workbench.progress import download_bars
 
 DEFAULT_MODEL = "Qwen/Qwen2-VL-2B-Instruct"
 LAPTOP_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -230,7 +231,9 @@ def _download(name: str, revision: str | None, patterns: list[str], **options: A
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
+        with download_bars() as bars:
+            options.setdefault("tqdm_class", bars)
+            return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, **options))
     except Exception as error:  # the hub client raises OSError, ValueError and its HTTP library's errors
         raise InputError(_why_not_fetched(name, revision, error)) from error
 

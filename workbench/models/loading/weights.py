@@ -11,11 +11,11 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from workbench.errors import InputError
 from workbench.layers.weights.loading import WeightLoader
 from workbench.models.loading.checkpoint import Checkpoint
+from workbench.progress import ProgressBar
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I32": torch.int32}
 _DTYPES["I64"] = torch.int64  # the position ids that older towers saved
@@ -76,7 +76,9 @@ def fill_weights(stored: Mapping[str, Stored], loaders: Mapping[str, WeightLoade
     """Copy shard by shard. The largest tensors go first, while most of the model is still untouched."""
     order = sorted(stored, key=lambda name: (stored[name].file, -stored[name].nbytes))
     total = sum(tensor.nbytes for tensor in stored.values())
-    with tqdm(total=total, desc="Loading", unit="B", unit_scale=True, delay=0.2, mininterval=0.5) as bar:
+    with ProgressBar(
+        total=total, desc="Loading", unit="B", unit_scale=True, delay=0.2, mininterval=0.5
+    ) as bar:
         for name in order:
             loaders[name].fill(stored[name].read())
             bar.update(stored[name].nbytes)

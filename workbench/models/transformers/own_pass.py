@@ -15,6 +15,7 @@ from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.loading.weights import NESTED_NAMES, list_weights, unnested
 from workbench.models.template import Turn
 from workbench.models.transformers.traits import Traits
+from workbench.progress import transformers_bars
 
 
 def load_whole(checkpoint: Checkpoint, lora: Lora | None, dtype: torch.dtype) -> Any:
@@ -22,14 +23,15 @@ def load_whole(checkpoint: Checkpoint, lora: Lora | None, dtype: torch.dtype) ->
     from transformers import AutoModelForImageTextToText
 
     is_nested = any(unnested(tensor.name) != tensor.name for tensor in list_weights(checkpoint))
-    whole, report = AutoModelForImageTextToText.from_pretrained(
-        checkpoint.folder,
-        dtype=dtype,
-        trust_remote_code=False,
-        output_loading_info=True,
-        key_mapping=NESTED_NAMES if is_nested else None,
-        ignore_mismatched_sizes=bool(lora and lora.vocab_size),  # the adapter then brings the table
-    )
+    with transformers_bars():
+        whole, report = AutoModelForImageTextToText.from_pretrained(
+            checkpoint.folder,
+            dtype=dtype,
+            trust_remote_code=False,
+            output_loading_info=True,
+            key_mapping=NESTED_NAMES if is_nested else None,
+            ignore_mismatched_sizes=bool(lora and lora.vocab_size),  # the adapter then brings the table
+        )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{checkpoint.name!r} lacks {len(missing)} of its tensors, such as {missing[0]}, which "

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +45,7 @@ class RunFolder:
         self._scratch = path if isinstance(path, Scratch) else None
         if not isinstance(path, str | os.PathLike | Scratch) or path == "":
             raise InputError(f"{path!r} is not a folder's name: give one such as 'runs/mug'.")
-        self.path = path.path if isinstance(path, Scratch) else Path(path).expanduser().absolute()
+        self.path = path.path if isinstance(path, Scratch) else Path(os.path.expanduser(path)).absolute()
         self._header, self._cells = self.path / "run.json", self.path / "cells.jsonl"
 
     @property
@@ -54,6 +54,22 @@ class RunFolder:
 
     def exists(self) -> bool:
         return self._header.exists() or self._cells.exists()
+
+    def check_writable(self) -> None:
+        """Refuse a folder that could not be made or written in, and make nothing."""
+        if os.path.isfile(self.path):
+            raise InputError(f"{self.path} is a file, but a run is saved as a folder: give another name.")
+        try:
+            for folder in self.path, *self.path.parents:
+                with suppress(FileNotFoundError):
+                    folder.lstat()
+                    break
+            tempfile.TemporaryFile(dir=folder).close()
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(
+                f"Cannot save the sweep in {str(self.path)!r} ({cause}): give a folder that you can write in."
+            ) from None
 
     def read_header(self) -> Record:
         try:
@@ -102,8 +118,7 @@ class RunFolder:
         """Two writers would repeat each other's cells. The system drops the lock when a process dies."""
         from filelock import FileLock, Timeout
 
-        if self.path.exists() and not self.path.is_dir():
-            raise InputError(f"{self.path} is a file, but a run is saved as a folder: give another name.")
+        self.check_writable()
         lock = FileLock(self.path / ".lock", timeout=0)
         with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)

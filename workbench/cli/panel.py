@@ -21,6 +21,12 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             print(f"The panel is at {panel.url} (Ctrl+C stops it)", flush=True)
+            if proxy := panel._address.hub_proxy:
+                print(
+                    f"On this JupyterHub, add {proxy}{panel._address.path} to the hub's host name. "
+                    "That needs jupyter-server-proxy in the environment of your Jupyter server.",
+                    flush=True,
+                )
             while panel._thread.is_alive():
                 time.sleep(0.2)
         except KeyboardInterrupt:

@@ -12,7 +12,6 @@ from fastapi import FastAPI
 from workbench.errors import EngineError, InputError
 from workbench.llm import LLM
 from workbench.webui import views
-from workbench.webui.access import guarded
 from workbench.webui.examples import examples_for
 from workbench.webui.exchange import WordAttention
 from workbench.webui.page import Page, asset, theme
@@ -41,6 +40,7 @@ class App:
             self._blocks.queue(default_concurrency_limit=None),
             "/",
             server_name="127.0.0.1",
+            root_path="",
             theme=theme(),
             css=asset("style.css"),
             footer_links=[],
@@ -53,7 +53,7 @@ class App:
         self._gradio = host.routes[-1].app
         # By default, every Gradio program on the machine shares one folder that others can read.
         self._gradio.uploaded_file_dir = str(folder)
-        self.asgi = guarded(host)
+        self.asgi = host
 
     def stop_answers(self) -> None:
         for tab in list(self._answering_tabs.values()):

@@ -12,8 +12,10 @@ pytest.importorskip("jupyterlab")
 pytest.importorskip("gradio")
 expect = pytest.importorskip("playwright.sync_api").expect
 
+import workbench as wb  # noqa: E402
 from tests.notebook.lab import command, running_lab  # noqa: E402
 from tests.support.browser import Browser, chromium  # noqa: E402, F401
+from tests.support.dragging import drag  # noqa: E402
 from tests.support.scenes import find_task  # noqa: E402
 
 PICTURE, PROMPT, SHAPE = find_task(3)
@@ -25,6 +27,9 @@ CELLS = {
     "explorer": "wb.explore(r)",
     "several": "frames = [f'{step}.png' for step in range(6)]\n"
     f"wb.explore(llm.ask(['my scene.png', frames], {HOSTILE!r}, max_tokens=140, ignore_eos=True), 0)",
+    # This model has no sink by the usual measure.
+    "sinks": "from unittest.mock import patch\n"
+    "with patch('workbench.inspect.attention.combine._SINK_TIMES', 1.5):\n    display(wb.explore(r, 1))",
     "comparison": f"wb.compare(llm, 'my scene.png', {PROMPT!r}, max_pixels=[4 * 28 * 28, None])",
     "hostile": f'%%wb_ask "my scene.png" --max-tokens 2\n{HOSTILE}',
     "sweep": f'%%wb_sweep "my scene.png" --max-tokens 2\n{HOSTILE}\n=1+1',
@@ -65,13 +70,17 @@ def output(page, name):
     return cell.locator(".jp-OutputArea")
 
 
+def drawn_map(explorer):
+    data = explorer.locator(".wbx-map").evaluate("canvas => canvas.toDataURL()").partition(",")[2]
+    return Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
+
+
 def assert_draws(explorer, state, looked, step=None):
     """`state` is token, layer, head, picture and frame. The browser's map must look like Python's."""
     from workbench.viz import draw_heat
 
     expect(explorer).to_have_attribute("data-shown", state)
-    data = explorer.locator(".wbx-map").evaluate("canvas => canvas.toDataURL()").partition(",")[2]
-    ours = Image.open(io.BytesIO(base64.b64decode(data))).convert("RGB")
+    ours = drawn_map(explorer)
     picture, grids = (PICTURE, looked.grid[None]) if step is None else (FRAMES[2 * step], looked.grids[1])
     limits = float(grids.min()), float(grids.max())
 
@@ -118,6 +127,54 @@ def test_hover_click_and_choose_a_head(page, shapes):
     np.testing.assert_allclose(
         shades, [0.7 * (1 - c.probability) for c in result.confidence().tokens], atol=0.02
     )
+
+
+def test_keys_in_the_explorer_do_not_reach_the_notebook(page):
+    explorer = output(page, "explorer").locator(".wbx")
+    explorer.locator(".wbx-token").nth(3).click()
+    page.evaluate("fired = []; jupyterapp.commands.commandExecuted.connect((_, { id }) => fired.push(id))")
+    for key in "ArrowRight", "ArrowRight", "ArrowLeft", "ArrowDown", "ArrowUp":
+        page.keyboard.press(key)
+    expect(explorer.locator(".wbx-facts")).to_contain_text("Token 4")
+    explorer.get_by_label("Layer").press("1")
+    explorer.get_by_label("Layer").press("ArrowUp")
+    expect(explorer.get_by_label("Layer")).to_have_value("0")
+    for key in "ArrowDown", "ArrowDown", "Shift+ArrowRight":
+        explorer.get_by_role("application").press(key)
+    expect(explorer.locator(".wbx-actions")).to_contain_text("Region 240, 195, 420, 315")
+    page.keyboard.press("Escape")
+    expect(explorer.get_by_role("button", name="Cover")).to_be_disabled()
+    page.keyboard.press("Control+s")
+    page.wait_for_function("fired.length")
+    assert page.evaluate("fired") == ["docmanager:save"]
+
+
+def test_the_live_map_has_its_crosses_where_the_drawn_map_has(page, shapes, monkeypatch):
+    monkeypatch.setattr("workbench.inspect.attention.combine._SINK_TIMES", 1.5)
+    result, explorer = shapes.ask(PICTURE, PROMPT), output(page, "sinks").locator(".wbx")
+    expect(explorer).to_have_attribute("data-shown", "1,,,0,0")
+    looked, tokens = result.attention(1), result.layout.tokens((0, 0, *PICTURE.size))
+    for picture in looked.draw(), drawn_map(explorer):
+        zoom = picture.width / PICTURE.width
+        centres = (zoom * np.reshape(result.layout.box(token), (2, 2)).mean(0) for token in tokens)
+        crossed = [token for token, xy in zip(tokens, centres) if min(picture.getpixel(tuple(xy))) > 245]
+        assert crossed == looked.sinks != []
+
+
+def test_drag_a_region_and_cover_or_hide_it(page, shapes):
+    result, explorer = shapes.ask(PICTURE, PROMPT), output(page, "explorer").locator(".wbx")
+    region = drag(explorer.locator("wb-region"), (240, 170, 20, 4))
+    assert region == pytest.approx((20, 4, 240, 170), abs=2)
+    for button, edit in ("Cover", wb.occlude), ("Hide from attention", wb.knockout):
+        explorer.get_by_role("button", name=button).press("Enter")
+        edited = result.but(edit(region))
+        assert edited.text != result.text
+        expect(explorer.locator(".wbx-said")).to_have_text([result.text, edited.text, edited.control.text])
+        expect(explorer.get_by_role("button", name=button)).to_be_enabled()
+    expect(explorer.locator(".wbx-outcome img")).to_have_count(3)
+    expect(explorer.locator(".wbx-stale")).to_have_count(0)
+    explorer.get_by_role("application").press("ArrowRight")
+    expect(explorer.locator(".wbx-stale")).to_be_visible()
 
 
 def test_pictures_frames_and_a_second_page(page, shapes):

@@ -9,6 +9,7 @@ from PIL import Image
 import workbench as wb
 from tests.notebook.execute import WIDGET
 from tests.support.scenes import find_task
+from workbench.inspect.attention import combine
 
 explorer_module = pytest.importorskip("workbench.notebook.explorer")
 PICTURE, PROMPT, SHAPE = find_task(3)
@@ -68,11 +69,71 @@ def test_a_long_answer_on_a_large_picture_stays_within_bounds(qwen, monkeypatch)
     assert_shows(explorer, 135, result.attention(135).grid)
 
 
+def test_sinks_are_crossed_and_left_out_of_a_raw_map_even_among_merged_cells(shapes, monkeypatch):
+    monkeypatch.setattr(combine, "_SINK_TIMES", 1.5)  # this model has no sink by the usual measure
+    result = shapes.ask(PICTURE.resize((224, 224)), PROMPT, max_tokens=4)
+    explorer, first = wb.explore(result), result.layout.tokens((0, 0, 1, 1))[0]
+    monkeypatch.setattr(explorer_module, "SENT_BYTES", 4 * 16)
+    merged = wb.explore(result)
+    assert (explorer._maps["grid"], merged._maps["grid"]) == ([8, 8], [4, 4])
+    explorer.layer = 1
+    for token in range(4):
+        looked = result.attention(token, 1, method="raw")
+        cells = [divmod(sink - first, 8) for sink in looked.sinks]
+        assert explorer._maps["crosses"][token] == [[0, row, col] for row, col in cells]
+        assert {*map(tuple, merged._maps["crosses"][token])} == {
+            (0, row // 2, col // 2) for row, col in cells
+        }
+        for cell in cells:
+            looked.grid[cell] = looked.grid.min()
+        assert_shows(explorer, token, looked.grid)
+    assert any(explorer._maps["crosses"])
+
+
+@pytest.mark.parametrize(("how", "edit"), [("cover", wb.occlude), ("hide", wb.knockout)])
+def test_a_probe_gives_what_but_and_control_give(shapes, how, edit):
+    result = shapes.ask([PICTURE.rotate(180), PICTURE], PROMPT, temperature=1.5, max_tokens=8)
+    explorer, box = wb.explore(result), SHAPE.xyxy(*PICTURE.size)
+    explorer.media = 1
+    explorer.region = box
+    expected = result.but(edit(box, media=1))
+    for ours, theirs in (explorer.probe(how), expected), (explorer.control, expected.control):
+        assert (ours.tokens, repr(ours)) == (theirs.tokens, repr(theirs))
+    scan = result.scan(lambda region: edit(region, media=1), regions=[box, explorer._probe.control.box])
+    shown = [float(card["facts"][-1].split()[-1]) for card in explorer._outcomes["cards"]]
+    assert shown == pytest.approx([scan.baseline, *scan.logprobs.tolist()], abs=0.006)
+    explorer.media = 0
+    assert explorer.region is None and explorer.edited.tokens == expected.tokens
+
+
+def test_a_probe_darkens_the_whole_cells_that_it_hides(shapes):
+    explorer = wb.explore(shapes.ask(Image.new("RGB", (224, 224), "white"), PROMPT, max_tokens=1))
+    explorer.region = (40, 40, 70, 45)  # within the cells from (28, 28) to (84, 56)
+    explorer.probe("hide")
+    dark = np.asarray(Image.open(io.BytesIO(explorer._outcome_pictures[1])).convert("L")) < 128
+    rows, cols = np.nonzero(dark)
+    assert (cols.min(), rows.min(), cols.max() + 1, rows.max() + 1) == (28, 28, 84, 56)
+    assert explorer._outcomes["cards"][1]["facts"][0] == "Region 40, 40, 70, 45, 2 tokens"
+
+
+def test_a_control_leaves_earlier_edits_in_place_and_may_not_fit(shapes):
+    earlier = wb.occlude((0, 0, 100, 100))
+    explorer = wb.explore(shapes.ask(PICTURE, PROMPT, edits=[earlier], max_tokens=2))
+    explorer.region = (200, 200, 300, 300)
+    explorer.probe("cover")
+    assert f"edits=[{earlier!r}, occlude(" in repr(explorer.control) != repr(explorer.edited)
+    explorer.region = (0, 0, 600, 400)
+    explorer.probe("cover")
+    assert explorer.control is None and "edit a smaller region" in explorer._outcomes["noControl"]
+
+
 def test_a_closed_model_is_reported_in_the_widgets():
     with wb.LLM("shapes", device="cpu") as llm:
         explorer, comparison = wb.explore(llm.ask([PICTURE] * 2, PROMPT)), wb.compare(llm, PICTURE, PROMPT)
     explorer.media = 1
     assert "closed" in explorer._maps["error"] and "closed" in explorer._repr_mimebundle_()["text/html"]
+    explorer._on_button(explorer, {"how": "cover", "media": 1, "region": [0, 0, 9, 9]}, [])
+    assert "closed" in explorer._outcomes["error"]
     comparison._columns[0].controls["seed"].value = 1
     assert comparison.results[0] is None and "closed" in comparison._repr_mimebundle_()["text/html"]
 
@@ -107,6 +168,8 @@ def test_both_widgets_carry_a_still_in_which_text_stays_text(shapes):
         (lambda llm: wb.explore(llm.ask(PICTURE, PROMPT), "zebra"), "not in the answer"),
         (lambda llm: wb.explore(llm.ask(PICTURE, PROMPT), 9, tokens=slice(3)), "leaves out"),
         (lambda llm: setattr(wb.explore(llm.ask(PICTURE, PROMPT)), "layer", 3), "layer=3"),
+        (lambda llm: wb.explore(llm.ask(PICTURE, PROMPT)).probe("cover"), "No region"),
+        (lambda llm: setattr(wb.explore(llm.ask(PICTURE, PROMPT)), "region", (700, 0, 800, 9)), "outside"),
         (lambda llm: wb.compare("shapes", PICTURE, PROMPT), "takes an LLM"),
         (lambda llm: wb.compare(llm, PICTURE, ["a", "b"], seed=range(3)), "prompt has 2, seed has 3"),
         (lambda llm: wb.compare(llm, PICTURE, PROMPT, seed=range(5)), "llm.sweep"),

@@ -25,35 +25,58 @@ _SHEET_SIDE = 800
 
 
 def draw_maps(
-    run: Run, grids: Mapping[int, np.ndarray], sinks: Sequence[int] = (), hide_sinks: bool = False
+    run: Run,
+    grids: Mapping[int, np.ndarray],
+    sinks: Sequence[int] = (),
+    hide_sinks: bool = False,
+    only: tuple[int, int] | None = None,
 ) -> Image.Image:
-    """Each picture's grid, by its index. All share one scale, so that they can be compared."""
+    """Each picture's grid, by its index. All share one scale, so that they can be compared.
+
+    `only` is the one picture and time step to draw, at the size that it would have on a sheet.
+    """
     if not grids:
         raise InputError("The prompt has no picture, so there is nothing to draw on: use weights.")
     steps = {media: grid.reshape(-1, *grid.shape[-2:]) for media, grid in grids.items()}
-    covered = {media: np.zeros(grid.shape, bool) for media, grid in steps.items()}
-    crossed = {media: np.zeros(grid.shape, bool) for media, grid in steps.items()}
-    layout = layout_of(run)
-    for token in sinks:
-        (media, step), box = layout.locate(token), np.array(layout.box(token))
-        scale = np.array(steps[media].shape[:0:-1]) / run.prompt.spans[media].visual.extent
-        x1, y1, x2, y2 = np.round(box * np.tile(scale, 2)).astype(int)
-        covered[media][step, y1:y2, x1:x2] = crossed[media][step, (y1 + y2) // 2, (x1 + x2) // 2] = True
+    covered, crossed = {}, {}
+    for media, grid in steps.items():
+        covered[media], crossed[media] = sink_cells(run, media, grid.shape, sinks)
     if hide_sinks and not all(mask.all() for mask in covered.values()):
         floor = min(grid.min() for grid in steps.values())
         steps = {media: np.where(covered[media], floor, grid) for media, grid in steps.items()}
     limits = min(float(g.min()) for g in steps.values()), max(float(g.max()) for g in steps.values())
 
+    def overlay(media: int, step: int, picture: Image.Image) -> Image.Image:
+        extent = extent_on(picture, run.prompt.spans[media].visual)
+        crosses = [(row, col) for row, col in np.argwhere(crossed[media][step]).tolist()]
+        return draw_heat(picture, steps[media][step], extent, crosses, limits)
+
+    if only is not None:
+        return overlay(*only, shrunk(backdrops(run.prompt.spans[only[0]].visual)[only[1]], _SHEET_SIDE))
     alone = sum(map(len, steps.values())) == 1
     overlays, captions = [], []
-    for media, grid in steps.items():
+    for media in steps:
         visual = run.prompt.spans[media].visual
-        for picture, cells, marks in zip(backdrops(visual), grid, crossed[media]):
-            picture = picture if alone else shrunk(picture, _SHEET_SIDE)
-            crosses = [(row, col) for row, col in np.argwhere(marks).tolist()]
-            overlays.append(draw_heat(picture, cells, extent_on(picture, visual), crosses, limits))
+        for step, picture in enumerate(backdrops(visual)):
+            overlays.append(overlay(media, step, picture if alone else shrunk(picture, _SHEET_SIDE)))
         captions += step_names(visual, f"{visual.kind} {media}" if len(steps) > 1 else "")
     return overlays[0] if alone else contact_sheet(overlays, captions)
+
+
+def sink_cells(
+    run: Run, media: int, shape: Sequence[int], sinks: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two masks over one picture's grid [time steps, rows, cols]: what its sinks cover, and their crosses."""
+    covered, crossed, span = np.zeros(shape, bool), np.zeros(shape, bool), run.prompt.spans[media]
+    if (own := np.isin(span.indices, sinks)).any():
+        boxes, steps = layout_of(run)._cells(span.visual)
+        own &= ~np.isnan(boxes[:, 0])  # the end of a row of tokens lies nowhere
+        sides = np.array(shape[:0:-1])
+        for step, box in zip(steps[own], boxes[own] * np.tile(sides / span.visual.extent, 2)):
+            x1, y1, x2, y2 = box.round().clip(0).astype(int)
+            col, row = ((box[:2] + box[2:]) / 2).round(6).clip(0, sides - 1).astype(int)
+            covered[step, y1:y2, x1:x2] = crossed[step, row, col] = True
+    return covered | crossed, crossed
 
 
 def plot_map(

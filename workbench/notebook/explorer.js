@@ -1,4 +1,5 @@
 // The explorer's view. Hovering draws from maps that are already here. Text is only ever set as text.
+// Python puts viz/region.js, which defines <wb-region>, before this file.
 
 const SPECIAL = /^<\|?\w+\|?>$/;
 const CANVAS_SIDE = 720;
@@ -41,6 +42,97 @@ function drawBoxes(pen, boxes, zoom) {
     Object.assign(pen, { strokeStyle: colour, lineWidth });
     for (const [x1, y1, x2, y2] of boxes) pen.strokeRect(x1 * zoom, y1 * zoom, (x2 - x1) * zoom, (y2 - y1) * zoom);
   }
+}
+
+// The sizes are those of viz/heat.py.
+function drawCrosses(pen, cells, [cellWidth, cellHeight]) {
+  const arm = Math.max(2, Math.min(cellWidth / 4, cellHeight / 4, CANVAS_SIDE / 60));
+  pen.beginPath();
+  for (const [row, col] of cells) {
+    const [x, y] = [(col + 0.5) * cellWidth, (row + 0.5) * cellHeight];
+    for (const rise of [arm, -arm]) {
+      pen.moveTo(x - arm, y - rise);
+      pen.lineTo(x + arm, y + rise);
+    }
+  }
+  for (const [strokeStyle, lineWidth] of [["#1c2026", 0.8 * arm], ["#fff", 0.4 * arm]]) {
+    Object.assign(pen, { strokeStyle, lineWidth, lineCap: "round" }).stroke();
+  }
+}
+
+// JupyterLab reads a bare key as a command on cells: arrows choose another, and "1" makes this one a heading.
+function keepKeyFromNotebook(event) {
+  const runsCell = event.shiftKey && event.key === "Enter";
+  if (!(event.ctrlKey || event.metaKey || event.altKey || runsCell)) event.stopPropagation();
+}
+
+// The dragged region, the buttons that edit it, and the answers that come back.
+function probeParts(model, canvas) {
+  const picker = element("wb-region", "", canvas);
+  const note = element("span", "wbx-muted");
+  const alert = element("div", "wbx-error");
+  alert.setAttribute("role", "alert");
+  const cards = element("div", "wbx-outcomes");
+  let pressed = false; // until the kernel says that it has finished
+  let pictures = [];
+  const buttons = Object.entries({ cover: "Cover", hide: "Hide from attention" }).map(([how, label]) => {
+    const button = element("button", "", label);
+    button.onclick = () => {
+      if (button.ariaDisabled === "true") return;
+      pressed = true;
+      model.send({ how, media: model.get("media"), region: picker.value });
+      draw();
+    };
+    return button;
+  });
+
+  function draw() {
+    const [outcomes, region] = [model.get("_outcomes"), model.get("region")];
+    const busy = pressed || Boolean(outcomes.running);
+    const stale = outcomes.cards && String([outcomes.media, outcomes.region]) !== String([model.get("media"), region]);
+    // A button that is really disabled would hand the focus, and so the next key, to the notebook.
+    for (const button of buttons) button.ariaDisabled = String(busy || !region);
+    const chosen = region ? `Region ${region.map(Math.round).join(", ")}` : "Drag a region on the picture.";
+    note.textContent = busy ? "Asking again. Interrupt the kernel to stop." : chosen;
+    alert.textContent = (!busy && outcomes.error) || "";
+    const muted = (text) => element("div", "wbx-muted", text);
+    const card = ({ title, text, facts }, index) => {
+      const answer = Object.assign(element("div", "wbx-said", text), { dir: "auto" });
+      return element("div", "wbx-outcome", element("b", "", title), pictures[index] ?? "", answer, ...facts.map(muted));
+    };
+    cards.replaceChildren(...(outcomes.cards ?? []).map(card));
+    if (outcomes.noControl) cards.append(element("div", "wbx-outcome", element("b", "", "Control"), muted(outcomes.noControl)));
+    if (stale && !busy) cards.prepend(element("div", "wbx-stale wbx-muted", "These answers are for an earlier region."));
+    cards.ariaBusy = String(busy);
+  }
+
+  function loadPictures() {
+    for (const picture of pictures) URL.revokeObjectURL(picture.src);
+    const address = (view) => URL.createObjectURL(new Blob([bytes(view)], { type: "image/jpeg" }));
+    pictures = model.get("_outcome_pictures").map((view) => Object.assign(new Image(), { src: address(view), alt: "" }));
+    draw();
+  }
+
+  function follow() {
+    picker.setAttribute("size", model.get("_picture").size);
+    picker.value = model.get("region");
+    draw();
+  }
+
+  picker.onchange = () => {
+    model.set("region", picker.value);
+    model.save_changes();
+  };
+  model.on("msg:custom", () => {
+    pressed = false;
+    draw();
+  });
+  model.on("change:_outcomes", draw);
+  model.on("change:_outcome_pictures", loadPictures);
+  for (const name of ["region", "_picture"]) model.on(`change:${name}`, follow);
+  follow();
+  loadPictures();
+  return { picker, actions: element("div", "wbx-actions", ...buttons, note), below: [alert, cards] };
 }
 
 function render({ model, el }) {
@@ -86,7 +178,10 @@ function render({ model, el }) {
   const text = Object.assign(element("div", "wbx-answer", ...pieces), { tabIndex: 0, dir: "auto" });
   text.onpointerleave = () => show(placeOf(model.get("token")));
   text.onkeydown = (event) => {
-    const next = answer.tokens[placeOf(model.get("token")) + { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
+    const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
+    if (!step || event.ctrlKey || event.metaKey || event.altKey) return;
+    event.preventDefault();
+    const next = answer.tokens[placeOf(model.get("token")) + step];
     if (next) choose({ token: next.index });
   };
 
@@ -133,7 +228,10 @@ function render({ model, el }) {
     heads,
     element("div", "wbx-muted", "How much each head looks at the picture: layers across, heads down. Click one."),
   );
-  const root = element("div", "wbx wb-live", element("div", "wbx-picture", canvas, frames, caption), side);
+  const probe = probeParts(model, canvas);
+  const left = element("div", "wbx-picture", probe.picker, frames, caption, probe.actions);
+  const root = element("div", "wbx wb-live", left, side, ...probe.below);
+  root.onkeydown = keepKeyFromNotebook;
   el.append(root);
 
   function drawHeads(levels) {
@@ -191,12 +289,15 @@ function render({ model, el }) {
       ? part(saliency.levels, backdrop.frame, rows * cols)
       : part(maps.levels, row * picture.frames.length + backdrop.frame, rows * cols);
     drawHeat(pen, levels, [rows, cols], [picture.extent[0] / width, picture.extent[1] / height], ramp);
+    const crosses = method ? [] : maps.crosses[row].filter(([step]) => step === backdrop.frame).map((at) => at.slice(1));
+    drawCrosses(pen, crosses, [(zoom * picture.extent[0]) / cols, (zoom * picture.extent[1]) / rows]);
     drawBoxes(pen, picture.boxes, zoom);
     drawHeads(part(maps.headLevels, row, answer.layers * answer.heads));
     const chosen = `layer ${layer ?? "mean"}, head ${head ?? "mean"}`;
     const attention = layer === null && head === null ? "Contrast with a generic prompt" : `Raw attention of ${chosen}`;
     const merged = rows * cols < maps.fullGrid[0] * maps.fullGrid[1] ? `, merged from ${maps.fullGrid.join("×")}` : "";
-    caption.textContent = `${method ? `Saliency: ${saliency.legend}` : attention} · ${rows}×${cols} cells${merged}`;
+    const sinks = crosses.length ? " · sinks are crossed" : "";
+    caption.textContent = `${method ? `Saliency: ${saliency.legend}` : attention} · ${rows}×${cols} cells${merged}${sinks}`;
   }
 
   async function loadFrame() {

@@ -2,22 +2,28 @@
 
 import io
 import math
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import anywidget
 import numpy as np
+import torch
 import traitlets
 from markupsafe import Markup
+from PIL import Image
 from torch import Tensor
 
 from workbench.checks import check_int, check_names
 from workbench.errors import EngineError, InputError
+from workbench.grounding.regions import bounds
 from workbench.inspect.attention.answer_maps import AnswerMaps, answer_maps
 from workbench.inspect.edits.interventions import run_of
+from workbench.inspect.edits.region_probe import Outcome, RegionProbe
+from workbench.inspect.edits.targets import EditTarget
 from workbench.inspect.gradients.saliency import METHODS, Saliency
 from workbench.inspect.layout import backdrops
-from workbench.inspect.overlay import shrunk, step_names
+from workbench.inspect.overlay import shrunk, sink_cells, step_names
 from workbench.inspect.selection import Selection, select
 from workbench.inspect.selector import select_in_text
 from workbench.inspect.tensors.confidence import confidence
@@ -26,11 +32,13 @@ from workbench.result import Result
 from workbench.runtime.answer import TokenOffsets
 from workbench.viz import heat, html
 from workbench.viz.canvas import rgb_copy
+from workbench.viz.region import picker_script
 
 PAGE_TOKENS = 128
 HELD_BYTES = 128 * 2**20  # a page's maps, for every layer and head
 SENT_BYTES = 2 * 2**20  # a page's maps for one choice of them, at a byte a cell
 _PICTURE_SIDE = 900
+_OUTCOME_SIDE = 640
 _SHEET_SIDE = 2000  # a video's frames together have no more pixels than a square this wide
 
 
@@ -38,9 +46,10 @@ class Explorer(Still, anywidget.AnyWidget):
     """`token`, `layer`, `head`, `media` and `frame` follow the controls, and can be set. None is all.
 
     `saliency` is a method of `Result.saliency`, whose map of `token` then takes the place of attention.
+    `region` is the box that was dragged on the picture. After `probe`, `edited` and `control` are Results.
     """
 
-    _esm = Path(__file__).with_name("explorer.js").read_text(encoding="utf-8")
+    _esm = picker_script() + Path(__file__).with_name("explorer.js").read_text(encoding="utf-8")
     _css = Path(__file__).with_name("explorer.css").read_text(encoding="utf-8")
 
     token = traitlets.Int(0).tag(sync=True)
@@ -49,11 +58,14 @@ class Explorer(Still, anywidget.AnyWidget):
     media = traitlets.Int(0).tag(sync=True)
     frame = traitlets.Int(0).tag(sync=True)
     saliency = traitlets.Unicode(None, allow_none=True).tag(sync=True)
+    region = traitlets.Any(None).tag(sync=True)
     _page = traitlets.Int(0).tag(sync=True)
     _answer = traitlets.Dict().tag(sync=True)
     _picture = traitlets.Dict().tag(sync=True)
     _maps = traitlets.Dict().tag(sync=True)
     _saliency_map = traitlets.Dict().tag(sync=True)
+    _outcomes = traitlets.Dict().tag(sync=True)
+    _outcome_pictures = traitlets.List().tag(sync=True)
 
     def __init__(self, result: Result, token: str | int | None, tokens: Selection) -> None:
         self._result, self._run = result, run_of(result, "What explore() was given")
@@ -65,6 +77,7 @@ class Explorer(Still, anywidget.AnyWidget):
         self._tokens = sorted(set(select("tokens", tokens, len(run.answer_ids))))
         self._choices = confidence(run).tokens
         self._held: tuple[tuple[int, int], AnswerMaps] | None = None
+        self._probe: RegionProbe | None = None
         start = self._start(token)
         page = self._page_of(start)
         answer = {
@@ -83,12 +96,40 @@ class Explorer(Still, anywidget.AnyWidget):
         self.observe(self._refresh, ["layer", "head", "media", "_page"])
         self.observe(self._turn_page, "token")
         self.observe(self._refresh_saliency, ["saliency", "token", "layer", "media"])
+        self.observe(self._draw_outcomes, "frame")
+        self.on_msg(self._on_button)
+
+    def probe(self, how: str) -> Result:
+        """Ask again with `region` painted over ("cover") or hidden from attention ("hide"), and a control."""
+        if self.region is None:
+            raise InputError("No region is chosen: drag one on the picture, or set region=(x1, y1, x2, y2).")
+        self._probe = probe = RegionProbe(self._run, how, self.region, self.media)
+        self._draw_outcomes()
+        try:
+            self._send_outcomes(running=True)
+            for _ in probe.answer():
+                self._send_outcomes(running=True)
+        except BaseException:  # an interrupt of the kernel too
+            probe.stop()
+            raise
+        finally:
+            self._draw_outcomes()
+            self._send_outcomes(running=False)
+        return Result(probe.edited.run)
+
+    @property
+    def edited(self) -> Result | None:
+        return _result_of(self._probe and self._probe.edited)
+
+    @property
+    def control(self) -> Result | None:
+        return _result_of(self._probe and self._probe.control)
 
     def __repr__(self) -> str:
         return f"Explorer({self._result.text!r})"
 
     def close(self) -> None:
-        self._held = None
+        self._held = self._probe = None
         super().close()
 
     @traitlets.validate("layer", "head", "media", "frame", "token", "_page")
@@ -110,6 +151,46 @@ class Explorer(Still, anywidget.AnyWidget):
     def _check_saliency(self, proposal: Any) -> str | None:
         check_names("saliency method", [] if proposal["value"] is None else [proposal["value"]], METHODS)
         return proposal["value"]
+
+    @traitlets.validate("region")
+    def _check_region(self, proposal: Any) -> tuple[float, ...] | None:
+        if (given := proposal["value"]) is None:
+            return None
+        target = EditTarget.read(bounds(given), None, None, self.media)
+        target.visual(self._run.prompt)
+        return target.box
+
+    def _on_button(self, _: Any, message: dict[str, Any], buffers: Any) -> None:
+        """The message names its region, since a change of the attribute may still be on its way."""
+        try:
+            self.media, self.region = message["media"], message["region"]
+            self.probe(message["how"])
+        except (InputError, EngineError) as error:
+            self._outcomes = self._outcomes | {"error": str(error)}
+        except KeyboardInterrupt:
+            pass  # the outcomes say that they were stopped
+        finally:
+            self.send("finished")
+
+    def _send_outcomes(self, running: bool) -> None:
+        probe = self._probe
+        assert probe is not None
+        self._outcomes = {
+            "media": probe.media,
+            "region": probe.edited.box,
+            "running": running,
+            "noControl": probe.no_control,
+            "cards": [{"title": o.title, "text": o.text, "facts": probe.facts(o)} for o in probe.outcomes],
+        }
+
+    def _draw_outcomes(self, _: Any = None) -> None:
+        if (probe := self._probe) is not None:
+            self._outcome_pictures = [_jpeg(self._outcome_picture(outcome)) for outcome in probe.outcomes]
+
+    def _outcome_picture(self, outcome: Outcome) -> Image.Image:
+        step = self.frame if outcome.media == self.media else 0
+        backdrop = backdrops(outcome.run.prompt.spans[outcome.media].visual)[step]
+        return shrunk(outcome.draw(shrunk(backdrop, _OUTCOME_SIDE), step), _OUTCOME_SIDE)
 
     def _start(self, token: str | int | None) -> int:
         """By default the first token that is a word or a number, rather than markup."""
@@ -136,7 +217,7 @@ class Explorer(Still, anywidget.AnyWidget):
         with self.hold_sync():
             self._maps = maps
             if change["name"] == "media":
-                self.frame, self._picture = 0, self._backdrop(self.media)
+                self.frame, self.region, self._picture = 0, None, self._backdrop(self.media)
 
     def _refresh_saliency(self, _: Any) -> None:
         """Each token needs a backward pass of its own, so only the token that was clicked gets a map."""
@@ -163,7 +244,13 @@ class Explorer(Still, anywidget.AnyWidget):
         """With every layer and head, the map is the default method's. With fewer, it is their raw mean."""
         maps = self._page_maps(media, page)
         part = slice(None), _axis(layer), _axis(head)
-        grids = maps.contrast if layer is None and head is None else maps.heads[part].mean((1, 2))
+        raw = layer is not None or head is not None
+        grids = maps.heads[part].mean((1, 2)) if raw else maps.contrast
+        grids = grids.reshape(len(grids), -1, *grids.shape[-2:])
+        cells = cache(lambda sinks: sink_cells(self._run, media, grids.shape[1:], sinks))
+        covered, crossed = zip(*(cells(tuple(sinks)) for sinks in maps.sinks))
+        if raw:  # as in a drawn map, where sinks would drown the other cells
+            grids = torch.where(torch.from_numpy(np.stack(covered)), grids.amin((1, 2, 3), True), grids)
         family = self._run.runtime.family
         # The zeros that pad a layer with fewer heads are left out of the mean.
         counts = [outline.sites["pattern"][0] for outline in family.layer_outlines()]
@@ -173,6 +260,7 @@ class Explorer(Still, anywidget.AnyWidget):
             "grid": list(grids.shape[-2:]),
             "fullGrid": list(self._run.prompt.spans[media].visual.grid_shape[-2:]),
             "levels": _levels(grids, from_lowest=True),
+            "crosses": [np.argwhere(mask).tolist() for mask in crossed],  # time step, row and column
             "headLevels": _levels(maps.image_share, from_lowest=False),
             "shares": (maps.image_share[part].sum((1, 2)) / max(1, int(real[part[1:]].sum()))).tolist(),
         }
@@ -187,15 +275,12 @@ class Explorer(Still, anywidget.AnyWidget):
 
     def _backdrop(self, media: int) -> dict[str, Any]:
         visual = self._run.prompt.spans[media].visual
-        pictures, frames = backdrops(visual), []
-        for picture in pictures:
-            side = min(_PICTURE_SIDE, int(_SHEET_SIDE / math.sqrt(len(pictures))))
-            rgb_copy(shrunk(picture, side)).save(file := io.BytesIO(), "JPEG", quality=88)
-            frames.append(file.getvalue())
+        pictures = backdrops(visual)
+        side = min(_PICTURE_SIDE, int(_SHEET_SIDE / math.sqrt(len(pictures))))
         boxes = [list(box.xyxy) for box in self._result.boxes if box.media == media]
         return {
             "media": media,
-            "frames": frames,
+            "frames": [_jpeg(shrunk(picture, side)) for picture in pictures],
             "names": step_names(visual),
             "size": list(visual.source_size),
             "extent": list(visual.extent),
@@ -218,6 +303,15 @@ class Explorer(Still, anywidget.AnyWidget):
             return html.fragment(text, str(error))
         figure = html.figure(looked.draw(), repr(looked), max_side=640)
         return html.fragment(Markup("<h2>{}</h2>").format(self._run.query.question), text, figure, note)
+
+
+def _result_of(outcome: Outcome | None) -> Result | None:
+    return Result(outcome.run) if outcome is not None and outcome.run.completions else None
+
+
+def _jpeg(picture: Image.Image) -> bytes:
+    rgb_copy(picture).save(file := io.BytesIO(), "JPEG", quality=88)
+    return file.getvalue()
 
 
 def _axis(index: int | None) -> slice:

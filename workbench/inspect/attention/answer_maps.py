@@ -26,6 +26,7 @@ class AnswerMaps:
     heads: Tensor  # float32 [tokens, layers, heads, *grid]: raw attention, or a delta net's magnitudes
     contrast: Tensor  # [tokens, *grid]: the default method, over this picture alone
     image_share: Tensor  # [tokens, layers, heads]: the attention that went to this picture
+    sinks: list[list[int]]  # for each of `tokens`, this picture's part of its `Attention.sinks`
 
 
 def answer_maps(
@@ -47,16 +48,24 @@ def answer_maps(
     check_fits(f"Maps for {len(chosen)} tokens", cell_bytes * cells, "choose fewer tokens")
 
     merged = np.arange(span.visual.num_tokens) if by_token else _merging(span.visual.views, views)
-    bins = np.full(span.stop, -1)
+    usual = [row[:, span.indices] for row in generic_row(run)]
+    # Only a sink of the generic prompt can be a sink. Each has a bin of its own, until it has been judged.
+    suspects = np.flatnonzero(maps.find_sinks(torch.stack([row.mean(0) for row in usual])))
+    bins, count = np.full(span.stop, -1), int(merged.max()) + 1
     bins[span.indices] = merged
+    bins[span.indices[suspects]] = count + np.arange(len(suspects))
     queries = np.array(chosen) + len(run.prompt) - 1
     capture = Capture(site="pattern", tokens=queries, bins=bins)
     [replayed] = run.runtime.engine.run([run.replay([capture], read_until=int(queries[-1]) + 1)])
     by_layer = replayed.recordings[capture].values
     asked = stack_layers([by_layer.pop(layer) for layer in range(spec.layers)], 1)
+    found = (maps.find_sinks(row.mean(1), span.visual.num_tokens)[count:] for row in asked)
+    sinks = [span.indices[suspects[own]].tolist() for own in found]
+    asked, apart = asked[..., :count], asked[..., count:].clone()
+    asked.index_add_(-1, torch.from_numpy(merged[suspects]), apart)
     generic = torch.zeros(asked.shape[1:])
-    for sums, row in zip(generic, generic_row(run)):
-        sums.index_add_(-1, torch.from_numpy(merged), row[:, span.indices])
+    for sums, row in zip(generic, usual):
+        sums.index_add_(-1, torch.from_numpy(merged), row)
     contrast = torch.stack([maps.contrast(row, generic)[0] for row in asked])
     image_share = asked.sum(-1)
     # Merged cells hold unequal numbers of tokens, which would show as stripes.
@@ -65,7 +74,7 @@ def answer_maps(
         torch.from_numpy(to_grid(coarse, values.mul_(sizes.mean() / sizes).numpy(), carried))
         for values in (asked, contrast)
     )
-    return AnswerMaps(chosen, heads, contrast, image_share)
+    return AnswerMaps(chosen, heads, contrast, image_share, sinks)
 
 
 def _coarsened(views: tuple[View, ...], most: int) -> tuple[View, ...]:

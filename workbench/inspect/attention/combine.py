@@ -58,13 +58,14 @@ def best_heads(scores: Tensor, count: int) -> list[tuple[int, int]]:
     return [divmod(index, scores.shape[1]) for index in best.tolist()]
 
 
-def find_sinks(asked: Tensor) -> np.ndarray:
+def find_sinks(asked: Tensor, tokens: int | None = None) -> np.ndarray:
     """bool [tokens], from the mean of each layer's heads over one picture, [layers, tokens].
 
     The first half of the layers follows the question least, so a sink stands out there.
+    Where some columns of `asked` are sums of several tokens, `tokens` is how many the picture has.
     """
     early = shares(asked[: max(1, len(asked) // 2)].mean(0))
-    return (early > max(_SINK_TIMES / len(early), _SINK_SHARE)).numpy()
+    return (early > max(_SINK_TIMES / (tokens or len(early)), _SINK_SHARE)).numpy()
 
 
 class OnBox(NamedTuple):

@@ -65,7 +65,7 @@ def main(rows: int = 100_000, kilobytes: int = 10) -> None:
         print(f"{rows:,} rows in {path.stat().st_size / 1e6:,.0f} MB")
         before, began, cpu_began = megabytes(), time.perf_counter(), time.process_time()
         with suppress(KeyboardInterrupt):
-            llm.sweep(dataset=path, score=report, max_tokens=1, use_tqdm=False)
+            llm.sweep(dataset=path, score=["exact_match", report], max_tokens=1, use_tqdm=False)
         planned = read_dataset(path)
         before = most = megabytes()
         for number, row in enumerate(planned):

@@ -9,10 +9,10 @@ from contextvars import ContextVar
 _COLLECTED: ContextVar[list[str] | None] = ContextVar("cautions", default=None)
 
 
-def caution(message: str) -> None:
-    """A UserWarning, unless this thread is collecting them."""
+def caution(message: str, stacklevel: int = 2) -> None:
+    """A UserWarning, unless this thread is collecting them. `stacklevel` is as `warnings.warn` takes it."""
     if (collected := _COLLECTED.get()) is None:
-        warnings.warn(message, stacklevel=3)
+        warnings.warn(message, stacklevel=stacklevel + 1)
     elif message not in collected:
         collected.append(message)
 

@@ -32,9 +32,8 @@ def computed(monkeypatch):
     """The ids of the cells that were sent to the engine."""
     ids, answer_all = [], driver.answer_all
 
-    def spy(runtime, tasks, captures):
-        ids.extend(task.id for task in tasks)
-        return answer_all(runtime, tasks, captures)
+    def spy(runtime, tasks, *others):
+        return answer_all(runtime, (ids.append(task.id) or task for task in tasks), *others)
 
     monkeypatch.setattr(driver, "answer_all", spy)
     return ids

@@ -15,6 +15,7 @@ from tests.support.scenes import find_task
 from workbench.inspect.tensors import capture_batch
 from workbench.prompt import Visual
 from workbench.samples import scenes, write_clip
+from workbench.sweep import tasks
 
 BUDGETS = [16 * 28 * 28, 64 * 28 * 28]
 
@@ -54,6 +55,29 @@ def test_a_picture_is_decoded_once_and_encoded_once_per_budget(shapes, rows, mon
     files = sorted(rows.parent.glob("*.png"))
     shapes.sweep(files, ["a", "b"], seed=range(3), temperature=1, max_pixels=BUDGETS, max_tokens=2)
     assert (len(decoded), stats(shapes).visuals_encoded - before) == (4, 8)
+
+
+def test_rows_that_share_a_picture_run_together_and_keep_their_places(shapes, rows, monkeypatch):
+    decoded, load = [], wb.load_image
+    monkeypatch.setattr("workbench.media.load_image", lambda file: decoded.append(file) or load(file))
+    names = ["0.png", "1.png", "gone.png", "0.png", "1.png"]
+    with pytest.warns(UserWarning, match="1 of 5 cells failed"):
+        dataset = [{"image": name, "prompt": "a"} for name in names]
+        sweep = shapes.sweep(dataset=dataset, media_root=rows.parent, max_tokens=1)
+    assert len(decoded) == 2 and sweep.df["media"].tolist() == names
+
+
+def test_the_first_answer_comes_before_the_later_cells_are_made(shapes, monkeypatch):
+    def interrupt(cell):
+        raise KeyboardInterrupt
+
+    made, make = [], tasks._task
+    monkeypatch.setattr(tasks, "_task", lambda index, *rest: made.append(index) or make(index, *rest))
+    pictures = [find_task(seed, 56, 56)[0] for seed in range(30)]
+    monkeypatch.setattr(capture_batch, "_BYTES_IN_FLIGHT", 1)
+    with pytest.raises(KeyboardInterrupt):
+        shapes.sweep(pictures, "a", max_tokens=1, expected="a", score=["exact_match", interrupt])
+    assert 0 < len(made) < 15
 
 
 def test_few_pictures_are_held_while_it_runs_and_none_after(shapes, monkeypatch):

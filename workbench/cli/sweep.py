@@ -110,9 +110,10 @@ def _run(args: argparse.Namespace) -> Sweep:
     if args.out:
         RunFolder(args.out).check_writable()
     media = resolve(args.media) or None
-    dataset = (
-        read_dataset(args.dataset, args.columns, args.box_format, args.media_root) if args.dataset else None
-    )
+    dataset = None
+    if args.dataset:
+        dataset = read_dataset(args.dataset, args.columns, args.box_format, args.media_root)
+        print(dataset.summary, file=sys.stderr)
     plan_sweep(None, "" if args.dataset else prompt, None, None, settings)
     options = {"dataset": dataset, "out": args.out, "executor": args.executor, "workers": args.workers}
     options["score"] = args.score

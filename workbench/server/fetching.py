@@ -4,7 +4,6 @@ The loader opens any path or URL that it is given, so no string from the wire is
 """
 
 import contextlib
-import os
 import threading
 from concurrent.futures import CancelledError
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
@@ -16,7 +15,7 @@ from workbench.media.images.loading import open_picture
 from workbench.media.messages import FrameList
 from workbench.media.sources import limits
 from workbench.media.sources.download import download, url_name
-from workbench.media.sources.files import MediaFile, possible_paths, resolve, url_scheme
+from workbench.media.sources.files import MediaFile, file_inside, possible_paths, resolve, url_scheme
 from workbench.prompt import Kind
 from workbench.server.settings import Settings
 
@@ -93,7 +92,7 @@ class Fetcher:
                 "or start the server with --allowed-local-media-path."
             )
         for path in possible_paths(source):
-            if (found := _file_inside(Path(folder), path)) is not None:
+            if (found := file_inside(Path(folder), path)) is not None:
                 limits.FILE_BYTES.check(path, found.stat().st_size, "Use a smaller file")
                 return MediaFile(path, found)
         # One answer for missing and forbidden alike, so that it tells nothing about the disk.
@@ -101,19 +100,6 @@ class Fetcher:
             f"{source[:200]!r} is not a file in the folder that --allowed-local-media-path names. "
             "Give one that is, or send a data URL."
         )
-
-
-def _file_inside(folder: Path, path: str) -> Path | None:
-    """The regular file that a path leads to, if both lie in `folder`."""
-    with contextlib.suppress(OSError, ValueError, RuntimeError):
-        root = folder.resolve()
-        # ".." is removed as text first, so that nothing outside is even looked up.
-        written = Path(os.path.normpath(folder / path))
-        if written.is_relative_to(folder) or written.is_relative_to(root):
-            real = written.resolve(strict=True)
-            if real.is_relative_to(root) and real.is_file():
-                return real
-    return None
 
 
 def _is_public(ip: IPv4Address | IPv6Address) -> bool:

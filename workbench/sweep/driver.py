@@ -1,11 +1,14 @@
 """Run a sweep: plan it, resume what is saved, and answer, score and save the rest."""
 
 import os
-import warnings
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
 
+from workbench.cautions import caution
 from workbench.checks import check_bool, check_int, check_names
 from workbench.errors import InputError
 from workbench.inspect.tensors.capture import declarations
@@ -14,7 +17,7 @@ from workbench.runtime.core import Runtime
 from workbench.runtime.query import check_thinking
 from workbench.sweep.cell import Cell
 from workbench.sweep.executors.local import answer_all
-from workbench.sweep.plan import Task, plan_sweep
+from workbench.sweep.plan import plan_sweep
 from workbench.sweep.results import Sweep
 from workbench.sweep.scores.notes import box_notes, yes_no_notes
 from workbench.sweep.scores.scorer import Scorer
@@ -23,7 +26,18 @@ from workbench.sweep.storage.provenance import describe_capture, describe_model,
 from workbench.sweep.storage.records import LiveCell
 from workbench.sweep.storage.resume import resume_run
 from workbench.sweep.storage.saved import SavedRun
+from workbench.sweep.tasks import Task
 from workbench.sweep.views.effects import axes_without_effect
+
+
+@dataclass
+class Monitor:
+    """Lets another thread watch a local sweep. Once it finishes `stop`, the sweep returns what it has."""
+
+    total: int = 0
+    done: int = 0  # the failed and the resumed cells included
+    failed: int = 0
+    stop: Future[None] = field(default_factory=Future)
 
 
 def run_sweep(
@@ -39,6 +53,7 @@ def run_sweep(
     executor: str = "local",
     workers: int | None = None,
     use_tqdm: bool = True,
+    _monitor: Monitor | None = None,
     **settings: Any,
 ) -> Sweep:
     """Answer every combination of the listed media, prompts and settings. See docs/sweeps.md."""
@@ -55,9 +70,9 @@ def run_sweep(
     runtime.engine.check_open()
     folder, scorer = RunFolder(Scratch() if out is None else out), Scorer(score)
     axes, planned = plan_sweep(media, prompt, dataset, expected, settings)
-    for thinking in {task.settings.get("thinking") for task in planned}:
+    for thinking in {combination.settings.get("thinking") for combination in planned.combinations}:
         check_thinking(runtime.family, thinking)
-    scorer.check(Cell(task.record, folder) for task in planned)
+    scorer.check(planned.expectations())
     header: Record = {
         "model": describe_model(runtime),
         "axes": axes,
@@ -68,8 +83,8 @@ def run_sweep(
     }
 
     with folder.locked():
-        planned, answers = resume_run(folder, header, planned)
-        tasks = {task.id: task.seeded(header["seed"]) for task in planned}
+        left, resumed = resume_run(folder, header, planned)
+        tasks = {task.id: task.seeded(header["seed"]) for task, _ in resumed}
 
         def cell(record: Record) -> Cell:
             if "answer" not in record or not tasks[record["id"]].has_inputs:
@@ -80,39 +95,51 @@ def run_sweep(
             record = task.answered(answer)
             return record | {"scores": scorer(cell(record))}
 
-        records = {key: task.record for key, task in tasks.items() if "error" in task.record}
-        records |= {key: scored(tasks[key], answer) for key, answer in answers.items()}
-        folder.start(header, records.values())
-        left = [task for task in tasks.values() if task.id not in records]
+        def save(record: Record) -> None:
+            folder.add_cell(record)
+            records.append(record)
+            monitor.done, monitor.failed = len(records), monitor.failed + ("error" in record)
+            bar.update()
+
+        def to_answer() -> Iterator[Task]:
+            for task in left:
+                if "error" in task.record:
+                    save(task.record)
+                else:
+                    tasks[task.id] = task.seeded(header["seed"])
+                    yield tasks[task.id]
+
+        records = [scored(task, answer) for task, answer in resumed]
+        folder.start(header, records)
+        monitor = _monitor or Monitor()
+        monitor.total, monitor.done = len(planned), len(records)
+        bar = ProgressBar(
+            None, "Sweep", len(planned), initial=len(records), unit="cell", delay=1, disable=not use_tqdm
+        )
         if executor == "ray":
             from workbench.sweep.executors.distributed import answer_on_ray
 
-            outcomes = answer_on_ray(runtime, left, captures, workers)
+            outcomes = answer_on_ray(runtime, to_answer(), captures, workers)
         else:
-            outcomes = answer_all(runtime, left, captures)
+            outcomes = answer_all(runtime, to_answer(), captures, monitor.stop)
         first_error = None
-        bar = ProgressBar(
-            None, "Sweep", len(tasks), initial=len(records), unit="cell", delay=1, disable=not use_tqdm
-        )
         with closing(outcomes), bar:
             for outcome in outcomes:
                 task = tasks[outcome.id]
                 folder.add_files(task.id, outcome.previews, outcome.activations)
                 if outcome.answer is None:
                     first_error = first_error or outcome.error
-                    records[task.id] = task.record | {"error": str(outcome.error)}
+                    save(task.record | {"error": str(outcome.error)})
                 else:
-                    records[task.id] = scored(task, outcome.answer)
-                folder.add_cell(records[task.id])
-                bar.update()
+                    save(scored(task, outcome.answer))
 
-    ordered = [records[key] for key in tasks]
+    ordered = sorted(records, key=lambda record: record["index"])
     errors = [record["error"] for record in ordered if "error" in record]
     if first_error is not None and dataset is None and len(errors) == len(ordered):
         raise first_error
     run = SavedRun(folder, folder.read_header(), ordered, cell)
     if errors:
-        warnings.warn(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
+        caution(f"{len(errors)} of {len(ordered)} cells failed. The first: {errors[0]}", stacklevel=3)
     for message in *box_notes(run), *yes_no_notes(run), *axes_without_effect(run):
-        warnings.warn(message, stacklevel=3)
+        caution(message, stacklevel=3)
     return Sweep([run])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
+from workbench.cautions import caution
 from workbench.checks import check_int, check_names
 from workbench.errors import InputError
 from workbench.sweep.cell import Cell
@@ -95,7 +95,7 @@ class Sweep(Sequence[Cell]):
     def evaluate(self, score: Any = None) -> Sweep:
         """A new sweep that also has these scores. It needs no model, and leaves the saved run as it is."""
         scorer, table = Scorer(score), self._table
-        scorer.check(self)
+        scorer.check((cell.expected, cell.expected_boxes) for cell in self)
         scored = {}
         for run, record in table.cells:
             if "answer" in record:
@@ -209,7 +209,7 @@ def load_run(folder: str | os.PathLike[str], *more: str | os.PathLike[str]) -> S
     for found in map(RunFolder, (folder, *more)):
         run = SavedRun(found, found.read_header(), found.read_cells(), partial(Cell, folder=found))
         if len(run.records) < run.header["cells"]:
-            warnings.warn(
+            caution(
                 f"{found.path} holds {len(run.records)} of its {run.header['cells']} cells: "
                 "run the sweep again to finish it.",
                 stacklevel=2,

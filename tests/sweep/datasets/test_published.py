@@ -35,7 +35,8 @@ def written(tmp_path, name, text):
 
 
 def planned(dataset, prompt=None, **options):
-    return [task.record for task in plan_sweep(None, prompt, dataset, None, options)[1]]
+    tasks = plan_sweep(None, prompt, dataset, None, options)[1]
+    return sorted((task.record for task in tasks), key=lambda record: record["index"])
 
 
 def parquet(path, pictures, **options):
@@ -94,7 +95,7 @@ def test_parquet_pictures_are_read_in_any_order_and_not_in_planning(tmp_path, mo
     path = parquet(tmp_path / "rows.parquet", pictures, row_group_size=130)
     read, value = set(), ParquetReader.value
     monkeypatch.setattr(ParquetReader, "value", lambda *args: read.add(args[2]) or value(*args))
-    _, tasks = plan_sweep(None, None, path, None, {})
+    tasks = {task.record["index"]: task for task in plan_sweep(None, None, path, None, {})[1]}
     assert read == {0} and "the media is empty" in tasks[3].record["error"]
     for n in 129, 0, 199, 130, 17, 16:
         assert tasks[n].inputs[0].portable().content.content == png(n)

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -84,6 +85,19 @@ def possible_paths(source: str) -> list[str]:
     path = path.removeprefix("/") if os.name == "nt" else path
     # Qwen's examples write "file://" + path with nothing escaped, so the literal reading comes first.
     return [path, unquote(path)]
+
+
+def file_inside(folder: Path, path: str) -> Path | None:
+    """The regular file that a path leads to, if both lie in `folder`."""
+    with suppress(OSError, ValueError, RuntimeError):
+        root = folder.resolve()
+        # ".." is removed as text first, so that nothing outside is even looked up.
+        written = Path(os.path.normpath(folder / path))
+        if written.is_relative_to(folder) or written.is_relative_to(root):
+            real = written.resolve(strict=True)
+            if real.is_relative_to(root) and real.is_file():
+                return real
+    return None
 
 
 def _from_path(typed: str) -> MediaFile:

@@ -5,7 +5,6 @@ import threading
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from workbench.errors import InputError
 from workbench.media.sources import formats
 from workbench.prompt import Kind
 from workbench.sweep.datasets.columns import column_name
-from workbench.sweep.datasets.pictures import StoredPicture, holds_media, is_embedded, located
+from workbench.sweep.datasets.pictures import StoredColumn, StoredPicture, holds_media, is_embedded, located
 
 _PIECE_ROWS = 16
 _KEPT_PIECES = 4  # cells are prepared by two threads, and so a little out of order
@@ -113,7 +112,9 @@ class DatasetReader:
         return self._dataset[row].column(name)[0].as_py()
 
 
-def read_rows(reader: ParquetReader | DatasetReader, base: Path) -> Iterator[dict[str, Any]]:
+def read_rows(
+    reader: ParquetReader | DatasetReader, base: Path, uploads: Path | None = None
+) -> Iterator[dict[str, Any]]:
     """Each row's values by column, with a `StoredPicture` in place of each embedded picture."""
     described = json.loads((reader.schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})
@@ -122,7 +123,7 @@ def read_rows(reader: ParquetReader | DatasetReader, base: Path) -> Iterator[dic
         if (name := column_name(field.name)) in columns:
             raise InputError(f"The dataset has two columns called {name!r}: rename one.")
         if _is_picture_column(reader, field):
-            columns[name] = _stored(reader, field.name, base)
+            columns[name] = _stored(reader, field.name, base, uploads)
             continue
         values = [value for piece in reader.column(field.name, False) for value in piece.to_pylist()]
         if isinstance(feature := features.get(field.name), dict) and feature.get("_type") == "ClassLabel":
@@ -145,14 +146,10 @@ def _is_picture_column(reader: ParquetReader | DatasetReader, field: Any) -> boo
     return is_text and is_embedded(reader.value(field.name, 0))
 
 
-def _stored(reader: ParquetReader | DatasetReader, name: str, base: Path) -> list[Any]:
+def _stored(reader: ParquetReader | DatasetReader, name: str, base: Path, uploads: Path | None) -> list[Any]:
     def read(row: int, item: int | None) -> Any:
         value = reader.value(name, row)
-        return located(value if item is None else value[item], base)
-
-    def picture(path: str, row: int, item: int | None = None) -> StoredPicture:
-        place = f"{name} of row {row + 1}" + ("" if item is None else f", number {item + 1}")
-        return StoredPicture(path or place, kind, place, partial(read, row, item))
+        return located(value if item is None else value[item], base, uploads)
 
     outlines = [entry for piece in reader.column(name, True) for entry in _outline(piece)]
     kind: Kind = "image"
@@ -162,12 +159,13 @@ def _stored(reader: ParquetReader | DatasetReader, name: str, base: Path) -> lis
         first = (first["bytes"] or first.get("path")) if isinstance(first, dict) else first
         if formats.video_format(first[:1024]) if isinstance(first, bytes) else "video" in name.lower():
             kind = "video"
+    column = StoredColumn(name, kind, read)
     return [
-        [picture(path, row, item) for item, path in enumerate(entry) if path is not None]
+        [StoredPicture(column, path, row, item) for item, path in enumerate(entry) if path is not None]
         if isinstance(entry, list)
         else None
         if entry is None
-        else picture(entry, row)
+        else StoredPicture(column, entry, row)
         for row, entry in enumerate(outlines)
     ]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError
+from workbench.sweep.datasets.pictures import uploaded_file
 
 
 def is_coco(value: Any) -> bool:
@@ -17,12 +18,12 @@ def is_coco(value: Any) -> bool:
     return isinstance(images, list) and all(isinstance(image, dict) and "id" in image for image in images)
 
 
-def coco_folder(path: Path, file_name: str) -> Path:
+def coco_folder(path: Path, file_name: str, uploads: Path | None) -> Path:
     """Where the pictures are: beside the file, in images/, or as in COCO's own download."""
     split = path.stem.rpartition("_")[2]
     folders = [path.parent, path.parent / "images", path.absolute().parent.parent / split]
     for folder in folders:
-        if (folder / file_name).is_file():
+        if uploaded_file(file_name, folder, uploads) if uploads else (folder / file_name).is_file():
             return folder
     raise InputError(f"{file_name} is not beside {path}: give the folder of its pictures as media_root=.")
 

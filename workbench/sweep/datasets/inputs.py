@@ -75,7 +75,7 @@ class StoredInput:
 
     def __init__(self, picture: StoredPicture) -> None:
         self._picture, self._sha256 = picture, ""
-        self.name, self.kind, self.key = picture.name, picture.kind, picture.place
+        self.name, self.kind, self.key = picture.name, picture.column.kind, picture.place
 
     @property
     def content(self) -> MediaFile:

@@ -15,6 +15,7 @@ from PIL import Image
 
 from workbench.errors import InputError
 from workbench.media.sources import formats
+from workbench.media.sources.files import file_inside, url_scheme
 from workbench.prompt import Kind
 
 _URL = re.compile(r"(?i)\s*(https?|file|data):")
@@ -22,14 +23,36 @@ _BASE64 = re.compile(r"\s*([A-Za-z0-9+/]{64})")
 _SUFFIX = re.compile(r"(\.\w{2,5})['\"\]\s]*$")
 
 
-@dataclass(frozen=True, slots=True)
-class StoredPicture:
-    """A picture or video inside a table, which is left there until a cell needs it."""
+@dataclass(slots=True)
+class StoredColumn:
+    """A table's column of pictures or videos."""
 
     name: str
     kind: Kind
-    place: str  # tells it from the others in its dataset
-    read: Callable[[], Any]
+    read: Callable[[int, int | None], Any]  # by row, and by position if the row holds a list
+
+
+@dataclass(slots=True)
+class StoredPicture:
+    """A picture or video inside a table, which is left there until a cell needs it."""
+
+    column: StoredColumn
+    path: str  # the file that it once was, or ""
+    row: int
+    item: int | None = None
+
+    @property
+    def name(self) -> str:
+        return self.path or self.place
+
+    @property
+    def place(self) -> str:
+        """Tells it from the others in its dataset."""
+        number = "" if self.item is None else f", number {self.item + 1}"
+        return f"{self.column.name} of row {self.row + 1}{number}"
+
+    def read(self) -> Any:
+        return self.column.read(self.row, self.item)
 
 
 def has_media_name(name: str) -> bool:
@@ -95,19 +118,50 @@ def fill_repeated_pictures(rows: list[dict[str, Any]]) -> None:
             row["image"] = stored[str(image)]
 
 
-def located(item: Any, base: Path) -> Any:
-    """The item in a form that `ask` takes, with a relative path found under `base`."""
+def located(item: Any, base: Path, uploads: Path | None = None) -> Any:
+    """The item in a form that `ask` takes, with a relative path found under `base`.
+
+    A dataset that was uploaded may hold its pictures, or name files in `uploads`, and nothing else.
+    """
     if isinstance(item, Mapping) and item and item.keys() <= {"bytes", "path"}:  # Hugging Face's form
         item = item.get("bytes") or item.get("path")
         if not item:
             raise InputError("the picture has neither bytes nor a path: fill one in.")
+    if isinstance(item, str) and is_base64_picture(item):
+        with suppress(ValueError):
+            return base64.b64decode(item + "==")
+        raise InputError("the picture's base64 text is cut short: export it again.")
+    if uploads is not None:
+        return _among_uploads(item, base, uploads)
     if isinstance(item, os.PathLike):
         return base / Path(item).expanduser()
     if not isinstance(item, str) or _URL.match(item):
         return item
-    if is_base64_picture(item):
-        with suppress(ValueError):
-            return base64.b64decode(item + "==")
-        raise InputError("the picture's base64 text is cut short: export it again.")
-    spellings = [base / os.path.expanduser(path) for path in (item.strip(), item.strip().replace("\\", "/"))]
+    spellings = [base / os.path.expanduser(path) for path in _spellings(item)]
     return str(next((path for path in spellings if os.path.exists(path)), spellings[0]))
+
+
+def uploaded_file(name: str, base: Path, uploads: Path) -> Path | None:
+    return next(filter(None, (file_inside(uploads, str(base / path)) for path in _spellings(name))), None)
+
+
+def _among_uploads(item: Any, base: Path, uploads: Path) -> Any:
+    """The loader opens any path or URL, also inside a list or a message part, so it gets none unchecked."""
+    if isinstance(item, bytes) or (isinstance(item, str) and url_scheme(item) == "data"):
+        return item
+    if not isinstance(item, str):
+        raise InputError(
+            f"the media is a {type(item).__name__}, but an uploaded dataset takes a file's name or its bytes."
+        )
+    if url_scheme(item):
+        raise InputError("an uploaded dataset cannot name a URL: upload the file, and write its name.")
+    if found := uploaded_file(item, base, uploads):
+        return str(found)
+    # One answer for missing and forbidden alike, so that it tells nothing about the disk.
+    raise InputError(
+        f"{item[:200]!r} is not among the uploaded files: upload it, and write its path from the table."
+    )
+
+
+def _spellings(path: str) -> tuple[str, str]:
+    return path.strip(), path.strip().replace("\\", "/")

@@ -48,7 +48,7 @@ class Choice:
     letter: str | None = None  # of the right one
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Row:
     media: tuple[Any, ...] = ()
     names: tuple[str, ...] = ()  # of the media, as the dataset spells them
@@ -71,8 +71,17 @@ class Rows(list[Row]):
     cautions: list[str]
 
 
-def read_dataset(dataset: Any, columns: Any = None, box_format: Any = None, media_root: Any = None) -> Rows:
-    """Paths are relative to `media_root`, or else to the dataset's file. See docs/datasets.md."""
+def read_dataset(
+    dataset: Any,
+    columns: Any = None,
+    box_format: Any = None,
+    media_root: Any = None,
+    uploads: Path | None = None,
+) -> Rows:
+    """Paths are relative to `media_root`, or else to the dataset's file. See docs/datasets.md.
+
+    With `uploads`, a row fails if it names a URL, or a file outside that folder.
+    """
     if isinstance(dataset, Rows):
         return dataset
     chosen = read_columns(columns)
@@ -80,12 +89,12 @@ def read_dataset(dataset: Any, columns: Any = None, box_format: Any = None, medi
     root = Path(media_root).expanduser() if isinstance(media_root, str | os.PathLike) else None
     if media_root is not None and not (root and os.path.isdir(root)):
         raise InputError(f"media_root={media_root!r} is not a folder: give the one that holds the pictures.")
-    table = read_table(dataset, with_chosen(chosen), root)
+    table = read_table(dataset, with_chosen(chosen), root, uploads)
     if not table.entries:
         raise InputError(f"The dataset {str(dataset)!r} has no rows, pictures or videos: add some.")
     if table.is_coco and box_format not in (None, "xywh"):
         raise InputError(f"box_format={box_format!r}, but COCO's boxes are always 'xywh': remove it.")
-    reader = _RowReader(table, chosen, "xywh" if table.is_coco else box_format)
+    reader = _RowReader(table, chosen, "xywh" if table.is_coco else box_format, uploads)
     found = [reader.read(place, values) for place, values in table.entries]
     if box_format and not table.is_coco and not any(row.boxes or row.error for row in found):
         raise InputError(f"box_format={box_format!r}, but no column holds boxes: name one with columns=.")
@@ -109,11 +118,13 @@ def check_box_format(box_format: Any) -> None:
 class _RowReader:
     """Gives the columns their roles, and notes which ones the rows have used."""
 
-    def __init__(self, table: Table, chosen: Roles, box_format: str | None) -> None:
-        self._table, self._box_format = table, box_format
+    def __init__(self, table: Table, chosen: Roles, box_format: str | None, uploads: Path | None) -> None:
+        self._table, self._box_format, self._uploads = table, box_format, uploads
         self._roles, self._chosen = with_chosen(chosen), dict(chosen)
         self._used: dict[str, dict[str, None]] = {role: {} for role in ROLES}
-        table.entries = [(place, _checked(values)) for place, values in table.entries]
+        for position, (place, values) in enumerate(table.entries):
+            if problem := _nesting_problem(values):
+                table.entries[position] = place, problem
         rows = [values for _, values in table.entries if not isinstance(values, str)]
         fill_repeated_pictures(rows)
         names = dict.fromkeys(name for values in rows for name in values)
@@ -159,21 +170,22 @@ class _RowReader:
 
     def _take(self, role: str, columns: dict[str, Any], keep: bool = False) -> dict[str, Any]:
         """The role's filled values by name: from all of its chosen columns, or else from the first."""
-        present = [name for name in self._roles[role] if name in columns]
-        if not present:
-            return {}
-        filled = [name for name in present if columns[name] is not None]
-        taken = {name: columns[name] for name in (filled if role in self._chosen else filled[:1])}
-        self._used[role].update(dict.fromkeys(taken))
-        for name in present:
+        taken: dict[str, Any] = {}
+        for name in self._roles[role]:
+            if name not in columns:
+                continue
+            if (value := columns[name]) is not None:
+                if taken and role not in self._chosen:
+                    continue
+                taken[name], self._used[role][name] = value, None
             # A prompt may quote a column by its own name, whatever role it has been given.
-            if not keep and name in ROLES[role] and (name in taken or name not in filled):
+            if not keep and name in ROLES[role]:
                 del columns[name]
         return taken
 
     def _row(self, place: str, values: Mapping[str, Any]) -> Row:
         columns = {name: None if _is_empty(value) else value for name, value in values.items()}
-        has_media = any(name in columns for name in self._roles["media"])
+        has_media = not columns.keys().isdisjoint(self._roles["media"])
         if not has_media and not columns.keys() & {*self._roles["prompt"], *self._roles["turns"]}:
             raise InputError(f"no 'media' or 'prompt' among {', '.join(columns) or 'its keys'}: add one.")
         given = self._take("media", columns)
@@ -205,7 +217,7 @@ class _RowReader:
         names = tuple(map(_name, listed))
         return Row(
             tuple(
-                item if isinstance(item, StoredPicture) else located(item, self._table.base)
+                item if isinstance(item, StoredPicture) else located(item, self._table.base, self._uploads)
                 for item in listed
             ),
             names if all(names) else (),
@@ -282,14 +294,14 @@ class _RowReader:
         return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
-def _checked(values: dict[str, Any] | str) -> dict[str, Any] | str:
+def _nesting_problem(values: dict[str, Any] | str) -> str | None:
     try:
         for name, value in () if isinstance(values, str) else values.items():
-            if isinstance(value, list | tuple | dict):
+            if isinstance(value, (list, tuple, dict)):
                 limits.check_nesting(f"the column {name!r}", value)
     except InputError as error:
         return str(error)
-    return values
+    return None
 
 
 def _as_list(value: Any) -> Any:

@@ -28,10 +28,10 @@ class Table:
     cautions: list[str] = field(default_factory=list)
 
 
-def read_table(dataset: Any, roles: Roles, root: Path | None) -> Table:
+def read_table(dataset: Any, roles: Roles, root: Path | None, uploads: Path | None) -> Table:
     try:
         if isinstance(dataset, str | os.PathLike):
-            return _from_path(Path(dataset).expanduser(), roles, root)
+            return _from_path(Path(dataset).expanduser(), roles, root, uploads)
         return Table(
             [_entry(f"Row {n}", row) for n, row in enumerate(_rows(dataset, root), 1)], root or Path()
         )
@@ -66,11 +66,11 @@ def _rows(dataset: Any, root: Path | None) -> Any:
     return dataset
 
 
-def _from_path(path: Path, roles: Roles, root: Path | None) -> Table:
+def _from_path(path: Path, roles: Roles, root: Path | None, uploads: Path | None) -> Table:
     path = next((path / name for name in _INDEXES if os.path.isfile(path / name)), path)
     if os.path.isdir(path):
         if not (entries := [*_folder(path)]) and (shards := sorted(path.glob("*.parquet"))):
-            return _parquet(path, shards, root or path)
+            return _parquet(path, shards, root or path, uploads)
         if root is not None:
             raise InputError(f"{path} is a folder of pictures, so media_root has no effect: remove it.")
         return Table(entries, path)
@@ -78,7 +78,7 @@ def _from_path(path: Path, roles: Roles, root: Path | None) -> Table:
     try:
         with path.open("rb") as file:
             if (head := file.read(4)) == b"PAR1":
-                return _parquet(path, [path], base)
+                return _parquet(path, [path], base, uploads)
             if head == b"PK\x03\x04":
                 return Table(workbook_entries(path, roles, cautions), base, cautions=cautions)
             data = head + file.read()
@@ -103,16 +103,17 @@ def _from_path(path: Path, roles: Roles, root: Path | None) -> Table:
     entries = [*_json(path.name, text)]
     if len(entries) == 1 and isinstance(whole := entries[0][1], dict) and is_coco(whole):
         first = next((str(image.get("file_name")) for image in whole["images"]), "")
-        return Table([*coco_entries(path.name, whole)], root or coco_folder(path, first), True, cautions)
+        base = root or coco_folder(path, first, uploads)
+        return Table([*coco_entries(path.name, whole)], base, True, cautions)
     return Table(entries, base, cautions=cautions)
 
 
-def _parquet(path: Path, shards: list[Path], base: Path) -> Table:
+def _parquet(path: Path, shards: list[Path], base: Path, uploads: Path | None) -> Table:
     from workbench.sweep.datasets.arrow import ParquetReader, read_rows
 
     if len(splits := sorted({re.split(r"[-_]?\d", shard.stem)[0] for shard in shards})) > 1:
         raise InputError(f"{path} holds the splits {', '.join(splits)}: give one file, or a folder with one.")
-    rows = read_rows(ParquetReader([shard.absolute() for shard in shards]), base.absolute())
+    rows = read_rows(ParquetReader([shard.absolute() for shard in shards]), base.absolute(), uploads)
     name = path.name
     return Table([(f"{name}, row {n}", values) for n, values in enumerate(rows, 1)], base)
 

@@ -5,7 +5,7 @@ On cards the caller's engine is one of the workers, since its cards may have no 
 
 import warnings
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -24,7 +24,7 @@ from workbench.runtime.core import Runtime
 from workbench.sweep.executors.cluster import cluster_is_given, connected
 from workbench.sweep.executors.local import Outcome, answer_all, by_media
 from workbench.sweep.executors.worker import LoadResult, Worker, WorkerConfig, cards_at, cards_of
-from workbench.sweep.plan import Task
+from workbench.sweep.tasks import Task
 
 _PER_WORKER = 2  # batches, so that a worker prepares one while it runs the other
 _MAX_CRASHES = 3
@@ -83,10 +83,10 @@ class _CallerEngine:
 
 
 def answer_on_ray(
-    runtime: Runtime, tasks: Sequence[Task], captures: Sequence[CaptureSpec], workers: int | None
+    runtime: Runtime, tasks: Iterable[Task], captures: Sequence[CaptureSpec], workers: int | None
 ) -> Generator[Outcome, None, None]:
     """As `answer_all`. Closing the generator ends the actors, and the cluster if it was started here."""
-    if not tasks:
+    if not (tasks := list(tasks)):
         return
     own = cards_of(runtime)
     spare = [card[1] for card in cards_at(range(torch.cuda.device_count() if own else 0)) if card not in own]

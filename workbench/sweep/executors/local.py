@@ -4,6 +4,7 @@ import io
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby, islice
@@ -21,9 +22,9 @@ from workbench.prompt import Visual
 from workbench.runtime.core import Runtime
 from workbench.runtime.query import MEDIA_NAMES, MediaItem
 from workbench.runtime.run import Run
-from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record
 from workbench.sweep.storage.records import answer_record, frame_previews
+from workbench.sweep.tasks import Task
 
 _PREPARED_AHEAD = 4  # batches
 _PREVIEW_SIDE = 1024
@@ -43,14 +44,13 @@ class Outcome:
 def by_media(tasks: Iterable[Task], most: int) -> Iterator[list[Task]]:
     """Batches of up to `most` tasks with the same media and media settings, which share an encoding.
 
-    Batches with the same media are neighbours.
+    Tasks with the same media come as neighbours, and so do their batches.
     """
-    groups: dict[Any, dict[Any, list[Task]]] = {}
-    for task in tasks:
-        settings = tuple(map(task.settings.get, MEDIA_NAMES))
-        groups.setdefault(task.inputs, {}).setdefault(settings, []).append(task)
-    for group in groups.values():
-        for same in group.values():
+    for _, neighbours in groupby(tasks, lambda task: [known.key for known in task.inputs]):
+        groups: dict[Any, list[Task]] = {}
+        for task in neighbours:
+            groups.setdefault((task.inputs, *map(task.settings.get, MEDIA_NAMES)), []).append(task)
+        for same in groups.values():
             yield from (same[start : start + most] for start in range(0, len(same), most))
 
 
@@ -71,7 +71,7 @@ def answer_all(
             # All batches of these media share one decoding and one preview.
             items, previews = [known.open() for known in inputs], dict[str, bytes]()
             for batch in batches:
-                yield pool.submit(_prepare, runtime, batch, items, previews, captures)
+                yield pool.submit(copy_context().run, _prepare, runtime, batch, items, previews, captures)
 
     def requests() -> Iterator[Future[Any]]:
         upcoming = preparations()

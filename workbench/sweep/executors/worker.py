@@ -18,9 +18,9 @@ from workbench.inspect.tensors.capture import CaptureSpec
 from workbench.models.loading.checkpoint import ADAPTER_FOLDER, Checkpoint
 from workbench.runtime.core import Runtime
 from workbench.sweep.executors.local import Outcome, answer_all
-from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, Scratch
 from workbench.sweep.storage.provenance import describe_model, fingerprint
+from workbench.sweep.tasks import Task
 
 Card = tuple[str, str]  # a machine's name, and the card's name in CUDA_VISIBLE_DEVICES there
 # The caller's names for what a worker knows only by its fingerprint.

@@ -2,10 +2,11 @@
 
 import inspect
 import math
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from workbench.cautions import caution
 from workbench.errors import InputError, unknown_name
 from workbench.sweep.cell import Cell
 from workbench.sweep.scores import regions, text
@@ -97,23 +98,28 @@ class Scorer:
     def names(self) -> list[str]:
         return list(self._scores)
 
-    def check(self, cells: Iterable[Cell]) -> None:
-        """Refuse a named score that none of these cells could get. They need no answers yet."""
-        cells = list(cells) if self._built_in else []
-        answers = [accepted for cell in cells if (accepted := accepted_answers(cell.expected))]
+    def check(self, expectations: Iterable[tuple[Any, Sequence[Any]]]) -> None:
+        """Refuse a named score that no cell could get, given each one's expected answer and boxes."""
+        answers, has_boxes = Counter[tuple[str, ...]](), False
+        for expected, boxes in expectations if self._built_in else ():
+            has_boxes = has_boxes or bool(boxes)
+            if accepted := accepted_answers(expected):
+                answers[tuple(accepted)] += 1
         for name in self._built_in:
             if name in _OF_REGIONS:
-                missing = None if any(cell.expected_boxes for cell in cells) else "box"
+                missing = None if has_boxes else "box"
             elif name == "yes_no":
-                missing = None if set(map(text.expects_yes, answers)) - {None} else "answer of yes or no"
+                missing = (
+                    None if {text.expects_yes([*a]) for a in answers} - {None} else "answer of yes or no"
+                )
             else:
                 missing = None if answers else "answer"
             if missing:
                 raise InputError(
                     f"score={name!r} needs an expected {missing}: give expected=, or a dataset that has one."
                 )
-            if name == "vqa" and (few := sum(len(accepted) < 4 for accepted in answers)):
-                warnings.warn(
+            if name == "vqa" and (few := sum(n for accepted, n in answers.items() if len(accepted) < 4)):
+                caution(
                     f"{few:,} cells have fewer than four expected answers, so their 'vqa' score cannot reach "
                     "1. List each person's answer, repeats included, or use 'exact_match'.",
                     stacklevel=3,
@@ -129,7 +135,7 @@ class Scorer:
             except Exception as error:  # the answer took long to make, and outlives a faulty score
                 if name not in self._warned:
                     self._warned.add(name)
-                    warnings.warn(
+                    caution(
                         f"The score {name!r} is left empty where it failed: {type(error).__name__}: {error}",
                         stacklevel=2,
                     )

@@ -5,13 +5,13 @@ import os
 import re
 import shutil
 import tempfile
-import warnings
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 
 FORMAT, VERSION = "vlm-workbench-run", 1
@@ -100,7 +100,7 @@ class RunFolder:
                 if (record := _parse(line)) is not None:
                     records[record["id"]] = record
                 elif line.endswith(b"\n") and line.strip():
-                    warnings.warn(
+                    caution(
                         f"Line {number} of {self._cells} is damaged, so its cell is left out. "
                         "Running the sweep again restores it.",
                         stacklevel=2,

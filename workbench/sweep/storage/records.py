@@ -14,8 +14,8 @@ from workbench.runtime.answer import regions_of
 from workbench.runtime.core import Runtime
 from workbench.runtime.run import Run
 from workbench.sweep.cell import Cell
-from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, RunFolder
+from workbench.sweep.tasks import Task
 from workbench.viz.frames import by_frame, frame_of
 
 

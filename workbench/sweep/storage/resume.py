@@ -1,41 +1,43 @@
 """Resume a saved run: check that it is this sweep's, and find which of its answers to keep."""
 
 import json
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
+from workbench.cautions import caution
 from workbench.errors import InputError
 from workbench.media.digest import content_digest
 from workbench.media.images.loading import decode_picture, open_picture, stated_crop
 from workbench.media.sources import formats
 from workbench.media.sources.files import MediaFile
 from workbench.sweep.datasets.inputs import StoredInput
-from workbench.sweep.plan import Task
 from workbench.sweep.storage.folder import Record, RunFolder
+from workbench.sweep.tasks import Task
 
 _REMEDY = "Give another out= folder, or delete that one to start over."
 _CALLER = 5  # the stack level of whoever called llm.sweep
 
 
-def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[list[Task], dict[str, Record]]:
-    """The tasks, and the answers that the folder holds for them. `header` takes over its seed and sessions.
+def resume_run(
+    folder: RunFolder, header: Record, tasks: Iterable[Task]
+) -> tuple[Iterable[Task], list[tuple[Task, Record]]]:
+    """The tasks that are left, and the others with their saved answers. `header` gets the seed and sessions.
 
     A run may grow by more cells, but each answer that it holds must belong to the new sweep too.
     """
     if not folder.exists():
-        return tasks, {}
+        return tasks, []
     saved = folder.read_header()
     answered = [record for record in folder.read_cells() if "answer" in record]
     if not answered:
-        return tasks, {}
+        return tasks, []
     if other := _other_model(saved, header):
         raise InputError(f"{folder.path} holds a run {other}. {_REMEDY}")
-    tasks = _keep_answers_of_converted_pictures(_keep_answers_of_missing_files(tasks, answered), answered)
+    tasks = _keep_answers_of_converted_pictures(_keep_answers_of_missing_files([*tasks], answered), answered)
     planned = {task.id: task for task in tasks}
     for record in answered:
         if record["id"] not in planned:
@@ -55,10 +57,11 @@ def resume_run(folder: RunFolder, header: Record, tasks: list[Task]) -> tuple[li
     }
     _warn_of_changes(folder, saved["sessions"][-1], header["sessions"][-1])
     _warn_of_other_pixels(folder, answered, planned)
-    has_work = any(task.id not in answers and "error" not in task.record for task in tasks)
+    left = [task for task in tasks if task.id not in answers]
+    has_work = any("error" not in task.record for task in left)
     header["seed"] = saved["seed"]
     header["sessions"] = saved["sessions"] + (header["sessions"] if has_work else [])
-    return tasks, answers
+    return left, [(planned[key], answer) for key, answer in answers.items()]
 
 
 def _other_model(saved: Record, header: Record) -> str | None:
@@ -88,7 +91,7 @@ def _warn_of_changes(folder: RunFolder, last: Record, this: Record) -> None:
     changes = [f"{k} {before[k]} is now {after[k]}" for k in names if before.get(k, after[k]) != after[k]]
     if changes:
         message = f"{folder.path} was saved under other conditions: {'; '.join(changes)}."
-        warnings.warn(message, stacklevel=_CALLER)
+        caution(message, stacklevel=_CALLER)
 
 
 def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]) -> list[Task]:
@@ -103,7 +106,7 @@ def _keep_answers_of_missing_files(tasks: list[Task], answered: Sequence[Record]
         kept.append(task)
     if causes:
         message = f"Saved answers are kept for media that can no longer be read. The first: {causes[0]}"
-        warnings.warn(message, stacklevel=_CALLER)
+        caution(message, stacklevel=_CALLER)
     return kept
 
 
@@ -156,7 +159,7 @@ def _warn_of_other_pixels(folder: RunFolder, answered: Sequence[Record], planned
     )
     if names := [item.name for item in dict.fromkeys(inputs) if _is_read_differently(item.content)]:
         listed = ", ".join(names[:3]) + (f" and {len(names) - 3:,} more" if names[3:] else "")
-        warnings.warn(
+        caution(
             f"The pixels of {listed} have changed since {folder.path} was saved, by a release that converted "
             "by every colour profile and cropped no AVIF. Its answers are kept, but new cells and inspection "
             "get other pixels. To answer every cell alike, give another out= folder.",

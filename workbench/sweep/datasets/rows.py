@@ -67,7 +67,9 @@ class Row:
 
 
 class Rows(list[Row]):
-    summary: str  # which column was taken for what
+    names: list[str]  # of the dataset's columns
+    taken: dict[str, list[str]]  # those that were used, by role
+    summary: str  # says the same in a sentence
     cautions: list[str]
 
 
@@ -107,6 +109,7 @@ def read_dataset(
         for row in reader.with_letters(found)
     )
     rows.summary, rows.cautions = reader.summary(empty), list(dict.fromkeys(table.cautions))
+    rows.names, rows.taken = reader.names, reader.taken
     return rows
 
 
@@ -128,6 +131,7 @@ class _RowReader:
         rows = [values for _, values in table.entries if not isinstance(values, str)]
         fill_repeated_pictures(rows)
         names = dict.fromkeys(name for values in rows for name in values)
+        self.names = list(names)
         for name in (name for given in chosen.values() for name in given if name not in names):
             raise InputError(f"columns= names {name!r}, but the dataset has only {', '.join(names)}.")
         texts = {name for role, given in self._roles.items() if role != "media" for name in given}
@@ -278,12 +282,14 @@ class _RowReader:
             rows[i] = replace(rows[i], choice=replace(choice, letter=letter))
         return rows
 
+    @property
+    def taken(self) -> dict[str, list[str]]:
+        return {role: list(names) for role, names in self._used.items() if names}
+
     def summary(self, kept: Mapping[str, None]) -> str:
         box = f"box ({self._box_format or 'xyxy'})"
         labels = {"box": box, "turns": "prompt and expected"}
-        parts = [
-            f"{labels.get(role, role)}: {', '.join(names)}" for role, names in self._used.items() if names
-        ]
+        parts = [f"{labels.get(role, role)}: {', '.join(names)}" for role, names in self.taken.items()]
         parts = parts if self._used["media"] or self._used["turns"] else ["media: none", *parts]
         used = {name for names in self._used.values() for name in names}
         for label, names in ("copied to the table", kept), ("not used", sorted(self._embedded)):

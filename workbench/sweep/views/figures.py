@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from markupsafe import Markup
 
@@ -19,6 +19,9 @@ from workbench.sweep.views import curves, statistics
 from workbench.sweep.views.labels import BUDGETS, TITLES, shown
 from workbench.sweep.views.table import AVERAGED, Table
 from workbench.viz import grid, html
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _MAX_COLUMNS = 5
 _MAX_MEANS = 40
@@ -34,6 +37,12 @@ class Html:
         return html.fragment(*self.parts)
 
     __str__ = _repr_html_
+
+
+class Means(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    notes: list[str]
 
 
 def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None) -> list[str]:
@@ -70,19 +79,34 @@ def overview(table: Table, notes: Sequence[str], columns: Any, limit: int | None
         more = "grid(limit=None), to_html(path) and df have all"
         notes = [*notes, f"These are {len(cells):,} of {len(table.cells):,} cells: {more}."]
     labelled = [[(name, shown(table, name, value)) for name, value in zip(across, key)] for key in headings]
+    parts: list[str] = [heading(table)]
+    # The mean of cells that were picked by their score would mislead.
+    if table.scores and set(table.varied) & set(AVERAGED) and len(table.cells) == table.total:
+        header, lines, remarks = means(table, statistics.summary(table, None))
+        parts.append(html.table(header, lines) + grid.notes(remarks))
+    return [*parts, grid.answers(labelled, bands), grid.notes(notes)]
+
+
+def heading(table: Table) -> Markup:
+    """The sweep's shape, its models and the settings that it holds fixed."""
     fixed = {name: table.values(name)[0] for name in table.asked if len(table.values(name)) == 1}
     question = fixed.pop("prompt", None) if "row" not in table.axes else None
     facts = {name: shown(table, name, value) for name, value in fixed.items() if value is not None}
     models = " · ".join(shown(table, "model", name) for name in table.names)
-    parts: list[str] = [grid.heading(question or _shape(table), {"model": models, **facts})]
-    # The mean of cells that were picked by their score would mislead.
-    if table.scores and set(table.varied) & set(AVERAGED) and len(table.cells) == table.total:
-        parts.append(_summary(table))
-    return [*parts, grid.answers(labelled, bands), grid.notes(notes)]
+    return grid.heading(question or _shape(table), {"model": models, **facts})
+
+
+def cell_by_cell(table: Table) -> Markup:
+    """A band for each cell, in order, with its picture and its value on every axis."""
+    bands = []
+    for (run, record), place, row in zip(table.cells, table.places, table.rows):
+        cell = Cell(record, run.folder)
+        bands.append(grid.Band(_row_labels(table, place, cell, table.axes, ()), [[_tile(cell, row, True)]]))
+    return grid.answers([[]], bands)
 
 
 def page(table: Table, notes: Sequence[str], columns: Any) -> str:
-    heading, *parts = overview(table, notes, columns, None)
+    top, *parts = overview(table, notes, columns, None)
     compared = [name for name in table.varied if name not in AVERAGED]
     scored = [name for name in table.scores.values() if any(name in row for row in table.rows)]
     if scored and compared and len(curves.lines(table, curves.default_x(table))) <= curves.MAX_LINES:
@@ -93,7 +117,7 @@ def page(table: Table, notes: Sequence[str], columns: Any) -> str:
     parts += [
         grid.notes([_origin(run.header, session) for session in run.header["sessions"]]) for run in table.runs
     ]
-    return html.page("Sweep", heading, *parts)
+    return html.page("Sweep", top, *parts)
 
 
 def _origin(header: Record, session: Record) -> str:
@@ -176,8 +200,8 @@ def _tile(cell: Cell, row: dict[str, Any], with_picture: bool) -> grid.Tile:
     return tile
 
 
-def _summary(table: Table) -> Markup:
-    frame = statistics.summary(table, None)
+def means(table: Table, frame: pd.DataFrame) -> Means:
+    """The table's summary as text, with each interval beside its mean."""
     scores = [*table.scores.values(), *statistics.pope_measures(table)]
     hidden = {f"{name}_{end}" for name in scores for end in ("low", "high")}
     hidden |= set() if frame["failed"].any() else {"failed"}
@@ -198,7 +222,7 @@ def _summary(table: Table) -> Markup:
     )
     if frame[[f"{name}_low" for name in scores]].notna().any(axis=None):
         more.append(f"In brackets are 95% intervals over {statistics.resampled(table)}.")
-    return html.table([TITLES.get(name, name) for name in columns], rows) + grid.notes(more)
+    return Means([TITLES.get(name, name) for name in columns], rows, more)
 
 
 def _shape(table: Table) -> str:

@@ -78,8 +78,9 @@ class RowValues(Mapping[str, Any]):
         name = name if name in self._values else _ROLE_OF.get(name, name)
         if name not in self._values:
             raise KeyError(f"The row has no column {key!r}: use one of {', '.join(self._values)}.")
-        if name == "box" and len(self._row.boxes) > 1:
-            raise InputError(f"It has {len(self._row.boxes)} boxes, so no one 'box': use row['boxes'].")
+        # An edit would read where=None as everywhere.
+        if name == "box" and (count := len(self._row.boxes)) != 1:
+            raise InputError(f"It has {count} boxes, so no one 'box': use row['boxes'].")
         if name == "media":
             media = [StoredInput(m).open() if isinstance(m, StoredPicture) else m for m in self._row.media]
             return media[0] if len(media) == 1 else media

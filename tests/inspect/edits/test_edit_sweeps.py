@@ -114,10 +114,10 @@ def test_edits_reach_a_worker_with_their_donors_activations(qwen, pair):
         )
 
 
-def test_a_bad_row_fails_alone_and_bad_arguments_are_refused(qwen):
+def test_a_bad_row_fails_alone_and_bad_arguments_are_refused(qwen, pair):
     options = {"dataset": [ROWS[0], {"image": noise(1)}], "prompt": QUESTION, "max_tokens": 1}
-    with pytest.warns(UserWarning, match="1 of 2 cells failed.*'covered'"):
-        qwen.sweep(edits={"covered": lambda row: wb.occlude(row["bbox"])}, **options)
+    with pytest.warns(UserWarning, match="1 of 2 cells failed.*'patched'.*0 boxes"):
+        qwen.sweep(edits={"patched": lambda row: wb.patch(pair[1], "embed", where=row["bbox"])}, **options)
     with pytest.raises(wb.InputError, match="compared or applied together"):
         qwen.sweep(edits=[wb.prune(), wb.prune(0.5)], **options)
     with pytest.raises(wb.InputError, match="no edit has a box"):

@@ -65,7 +65,7 @@ class Explorer(Still, anywidget.AnyWidget):
     _maps = traitlets.Dict().tag(sync=True)
     _saliency_map = traitlets.Dict().tag(sync=True)
     _outcomes = traitlets.Dict().tag(sync=True)
-    _outcome_pictures = traitlets.List().tag(sync=True)
+    _outcome_pictures: traitlets.List[bytes] = traitlets.List().tag(sync=True)
 
     def __init__(self, result: Result, token: str | int | None, tokens: Selection) -> None:
         self._result, self._run = result, run_of(result, "What explore() was given")
@@ -119,11 +119,11 @@ class Explorer(Still, anywidget.AnyWidget):
 
     @property
     def edited(self) -> Result | None:
-        return _result_of(self._probe and self._probe.edited)
+        return _result_of(self._probe.edited if self._probe else None)
 
     @property
     def control(self) -> Result | None:
-        return _result_of(self._probe and self._probe.control)
+        return _result_of(self._probe.control if self._probe else None)
 
     def __repr__(self) -> str:
         return f"Explorer({self._result.text!r})"

@@ -29,7 +29,7 @@ def mark_region(picture: Image.Image, size: tuple[int, int], box: XYXY, hidden: 
         depth[y1:y2, x1:x2] += 1
     if depth.any():
         canvas.paste(INK, mask=Image.fromarray((_SHADE / depth.max() * depth).astype(np.uint8)))
-    x1, y1, x2, y2 = (box * scale).tolist()
+    x1, y1, x2, y2 = np.multiply(box, scale).tolist()
     corners = [(x1, y1), (x2, y1), (x2, y2), (x1, y2)]
     sides, width = list(zip(corners, [*corners[1:], corners[0]])), max(1.5, max(canvas.size) / 170)
     stroke(canvas, sides, 2 * width, INK)

@@ -55,16 +55,15 @@ def test_response_format(client, thinker):
 
 def test_the_panel_and_its_script(thinker):
     pytest.importorskip("gradio")
-    from tests.webui.test_tab import boxes
-    from workbench.webui import python, views
+    from tests.webui.test_tab import boxes, compare
+    from workbench.webui import python
     from workbench.webui.tab import Tab
 
     tab, short = Tab(), {"max_tokens": "9"}
     columns = [["a", *boxes(choices="p, q", thinking="no")], ["a", *boxes(**short, prefill="So")]]
-    tab.compare(thinker, [*columns, ["a", *boxes(**short)]])
+    page = compare(tab, thinker, [*columns, ["a", *boxes(**short)]])
     assert tab.compared[0].result.text in ("p", "q")
-    page = views.comparison(tab)
     assert page.count("<details") == 1 and "inside its reasoning" in page
-    exec(python.script(thinker._runtime, tab), names := {})
+    exec(python.comparison_script(thinker._runtime, tab.comparison), names := {})
     names["llm"].close()
     assert [r.text for r in names["results"]] == [answer.result.text for answer in tab.compared]

@@ -6,7 +6,6 @@ import itertools
 import json
 import shutil
 import warnings
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,7 +21,6 @@ from workbench import LLM, InputError, SamplingParams, iou, load_run, samples, s
 from workbench.cli import flags, main
 from workbench.engine.sampler import Sampler
 from workbench.grounding import Box, parse_regions
-from workbench.webui import views
 from workbench.webui.exchange import Answer, Question
 
 # Real answers, quoted in the makers' repositories. The last has a real box with a label of ours.
@@ -198,7 +196,7 @@ def test_the_command_the_server_and_the_panel_report_them_too(saying, monkeypatc
         ]
 
     answer = Answer(Question("Where?", (), [], {"temperature": 0}, ()), llm.ask(path, "Where?"))
-    assert "were not read" in views._answer(SimpleNamespace(focus=None), answer)
+    assert any("were not read" in note for note in answer.notes)
 
 
 @pytest.mark.parametrize(

@@ -1,99 +1,15 @@
 """The panel as a user meets it, in headless Chromium."""
 
-import base64
-import io
-import time
-
 import numpy as np
 import pytest
-from PIL import Image
 
 import workbench as wb
 from tests.support.agreement import stats
 from tests.support.awkward.media import write_media
-from tests.support.browser import browser, chromium  # noqa: F401
 from tests.support.scenes import find_task
+from tests.webui.screen import Screen, assert_same_picture, expect
 
-expect = pytest.importorskip("playwright.sync_api").expect
 HOSTILE = "<img src=x onerror=alert(1)> **bold** ${1+1} {{7}} `a` \\ \"'''</pre>"
-
-
-class Screen:
-    def __init__(self, opened, url):
-        self.page = page = opened.open(url)
-        self.prompt = page.locator("#wb-composer textarea")
-        self.answers = page.locator("#wb-transcript .answer:not(.writing)")
-        self.alert = page.get_by_role("alert")
-        page.wait_for_selector("#wb-upload [data-ready]")
-
-    def upload(self, path):
-        self.page.get_by_label("Add pictures or video").set_input_files(path)
-
-    def attach(self, path):
-        self.upload(path)
-        expect(self.page.locator("#wb-viewer .caption b")).to_have_text(path.name)
-
-    def press(self, name):
-        self.page.get_by_role("button", name=name, exact=True).click()
-
-    def set(self, label, text, within="#wb-settings"):
-        self.page.locator(within).get_by_label(label).fill(text)
-
-    def ask(self, text):
-        before = self.answers.count()
-        self.prompt.fill(text)
-        self.press("Ask")
-        expect(self.answers).to_have_count(before + 1)
-        return self.answers.last.text_content()
-
-    def picture(self, selector="#wb-viewer img"):
-        data = self.page.locator(selector).get_attribute("src").partition(",")[2]
-        return Image.open(io.BytesIO(base64.b64decode(data)))
-
-    def run_copied(self):
-        """The names that the script on the clipboard defines."""
-        self.press("Copy")
-        self.page.get_by_role("button", name="Copied").wait_for()
-        names = {}
-        exec(self.page.evaluate("navigator.clipboard.readText()"), names)
-        return names
-
-
-@pytest.fixture
-def visit(browser):  # noqa: F811
-    """Opens a tab. Afterwards, no page may have failed or asked for anything outside."""
-    logged = []
-    browser.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    # What the panel's content policy blocks never becomes a request, so it shows only here.
-    browser.context.on("console", lambda message: message.type == "error" and logged.append(message.text))
-    yield lambda panel: Screen(browser, panel.url)
-    assert (browser.outside, browser.errors, logged) == ([], [], [])
-
-
-@pytest.fixture(scope="module")
-def panel(shapes):
-    with wb.panel(shapes) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def talkative(qwen):
-    """Its context is long enough to go on writing for minutes."""
-    with wb.panel(qwen) as running:
-        yield running
-
-
-def assert_same_picture(shown, expected):
-    """Closer than JPEG noise allows two different drawings to be."""
-    assert shown.size == expected.size
-    assert np.abs(np.asarray(shown, float) - np.asarray(expected, float)).max() < 48
-
-
-def wait_until_idle(llm):
-    deadline = time.monotonic() + 60
-    while stats(llm).running:
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_upload_ask_click_a_word_and_compare(visit, panel, shapes, tmp_path):
@@ -113,10 +29,11 @@ def test_upload_ask_click_a_word_and_compare(visit, panel, shapes, tmp_path):
     looked = expected.attention(shape.kind)
     expect(page.locator("#wb-viewer .share b")).to_have_text(f"{looked.image_share:.1%}")
     assert_same_picture(screen.picture(), looked.draw())
-    screen.set("Layers", "1-2", "#wb-map")
+    screen.set("Layers", "1-2", "#wb-chat-map")
     page.get_by_role("radio", name="raw").check()
     looked = expected.attention(shape.kind, layers=[1, 2], method="raw")
-    expect(page.locator("#wb-python pre")).to_contain_text("method='raw'")
+    expect(screen.script).to_contain_text("method='raw'")
+    expect(page.locator("#wb-viewer .share b")).to_have_text(f"{looked.image_share:.1%}")
     assert_same_picture(screen.picture(), looked.draw())
     np.testing.assert_allclose(screen.run_copied()["a"].grid, looked.grid, atol=1e-5)
 
@@ -134,13 +51,14 @@ def test_upload_ask_click_a_word_and_compare(visit, panel, shapes, tmp_path):
     small = shapes.ask(path, prompt, max_pixels=4 * 28 * 28)
     texts = [expected.text, small.text, shape.color]
     assert len(set(texts)) == 3
-    expect(page.locator(".card .answer")).to_have_text(texts)
+    expect(page.locator(".card .answer:not(.writing)")).to_have_text(texts)
     expect(screen.alert).to_have_count(0)
-    assert_same_picture(screen.picture(".card:nth-child(2) img"), small.draw())
+    assert_same_picture(screen.picture("[data-part=card-B] img"), small.draw())
 
+    screen.set("Layers", "1-2", "#wb-compare-map")
     page.locator(".card").nth(1).get_by_role("button", name=shape.kind).click()
     share = small.attention(shape.kind, layers=[1, 2]).image_share
-    expect(page.locator(".card:nth-child(2) .share b")).to_have_text(f"{share:.1%}")
+    expect(page.locator("[data-part=card-B] .share b")).to_have_text(f"{share:.1%}")
     names = screen.run_copied()
     assert [result.text for result in names["results"]] == texts
     assert names["a"].image_share == pytest.approx(share, abs=1e-5)
@@ -165,7 +83,7 @@ def test_awkward_files_reach_our_loader_untouched(visit, panel, tmp_path):
     )
     screen.set("Top p", "7")
     screen.press("Ask")
-    expect(screen.alert).to_contain_text("top_p=7")
+    expect(screen.alert).to_contain_text("Top p is '7'")
     expect(screen.prompt).to_have_value("Find the red circle.")
 
     screen.set("Top p", "")
@@ -218,29 +136,33 @@ def test_text_stays_text(visit, panel, shapes, tmp_path, monkeypatch):
     assert screen.run_copied()["messages"][-1]["content"][-1]["text"] == HOSTILE
 
 
-def test_stop_aborts_and_tabs_are_apart(visit, talkative, qwen, endless):
-    first, second = visit(talkative), visit(talkative)
+def test_stop_aborts_and_tabs_are_apart(visit, panel, shapes, slowed):
+    first, second = visit(panel), visit(panel)
+    whole = shapes.ask(None, "Find the red circle.").text
+    second.press("What color is the square?")
+    second.ask("What color is the square?")
 
-    def start(screen):
-        screen.set("Max tokens", "")
-        screen.prompt.fill("Go on for ever.")
-        screen.prompt.press("Enter")
-        expect(screen.page.locator(".writing")).not_to_be_empty()
-
-    start(first)
-    assert stats(qwen).running == 1
-    second.set("Max tokens", "3")
-    second.ask("Hello.")
-    expect(second.page.locator(".asked")).to_have_text(["Hello."])
-    assert stats(qwen).running == 1
-
+    slowed.hold(6)
+    first.send("Find the red circle.")
+    expect(first.writing).not_to_be_empty()
+    second.press("Stop")
+    second.press("New chat")
+    expect(second.answers).to_have_count(0)
+    assert stats(shapes).running == 1
     first.press("Stop")
     expect(first.page.locator(".facts")).to_contain_text("stopped")
-    assert (stats(qwen).running, stats(qwen).pages_held) == (0, 0)
-    expect(first.page.locator(".asked")).to_have_text(["Go on for ever."])
+    assert (stats(shapes).running, stats(shapes).pages_held) == (0, 0)
+    written = first.answers.text_content()
+    assert written != whole and whole.startswith(written)
+    expect(first.questions).to_have_text(["Find the red circle."])
+    expect(first.chips).to_have_count(0)
 
-    first.press("New chat")
-    expect(first.answers).to_have_count(0)
-    start(first)
-    first.page.close()
-    wait_until_idle(qwen)
+    # A duplicated tab starts with a copy of the original's storage, as does one that a page opens.
+    with first.page.expect_popup() as opened:
+        first.page.evaluate("void open(location.href)")
+    copy = Screen(opened.value)
+    copy.press("What color is the square?")
+    expect(copy.chips).to_have_count(1)
+    first.press("Ask")  # refused, since the box is empty, and so drawn again
+    expect(first.alert).to_contain_text("The prompt is empty")
+    expect(first.questions).to_have_text(["Find the red circle."])

@@ -15,7 +15,6 @@ import pytest
 import workbench as wb
 from workbench.cli import main
 from workbench.hosting import is_loopback_host
-from workbench.webui.tab import Tab
 
 httpx = pytest.importorskip("httpx")
 
@@ -72,10 +71,10 @@ def test_no_file_is_served_and_close_frees_the_port(shapes, tmp_path, monkeypatc
             wb.panel(shapes, port=port)
 
         # The page names an upload by its place in the folder, which must not open up other paths.
-        values = {panel._app._page.tab: (tab := Tab())}
-        event = SimpleNamespace(files=[{"stored": str(wb.samples.photo("ocr")), "name": "a"}], failed=[])
-        *_, shown = panel._app._attach(values, event)
-        assert "only files that were uploaded" in shown[panel._app._page.notice] and not tab.files
+        files = [{"stored": str(wb.samples.photo("ocr")), "name": "a"}]
+        message = {"visit": "a", "action": {"id": "1", "name": "files.add", "fields": {}, "files": files}}
+        parts = httpx.post(panel.url + "sync", json=message, trust_env=False, timeout=60).json()["parts"]
+        assert "only files that were uploaded" in parts["notice"][1] and not parts["tray"][1]
     panel.close()
     socket.create_server(("127.0.0.1", port)).close()
     assert shapes.ask(None, "Hello", max_tokens=1).tokens

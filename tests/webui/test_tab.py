@@ -6,9 +6,11 @@ import pytest
 
 import workbench as wb
 from tests.support.agreement import stats
-from workbench.webui import views
+from workbench.webui.chat.compare import card
+from workbench.webui.chat.conversation import viewer
 from workbench.webui.examples import examples_for
-from workbench.webui.python import script
+from workbench.webui.exchange import WordAttention
+from workbench.webui.python import chat_script, comparison_script
 from workbench.webui.settings import FIELDS, LAYERS, read_field
 from workbench.webui.tab import Tab
 
@@ -18,14 +20,20 @@ def boxes(**texts):
 
 
 def ask(tab, llm, text, system="", **texts):
-    for _ in tab.ask(llm, text, system, boxes(**texts)):
-        pass
+    tab.write(llm._runtime, tab.ask(llm._runtime, text, system, boxes(**texts)))
     return tab.chat[-1]
+
+
+def compare(tab, llm, columns):
+    """The cards, as HTML."""
+    tab.comparison.ask(llm._runtime, tab.files, columns)
+    tab.comparison.write(llm._runtime)
+    return "".join(card("A", draft, tab.comparison) for draft in tab.comparison.columns)
 
 
 def run_script(llm, tab):
     names = {}
-    exec(script(llm._runtime, tab), names)
+    exec(chat_script(llm._runtime, tab), names)
     return names
 
 
@@ -59,8 +67,9 @@ def test_later_turns_carry_the_conversation_and_only_new_files(qwen, tab):
 
 def test_a_saliency_map_is_shown_and_repeated_in_python(shapes, tab):
     answer = ask(tab, shapes, "What color is the circle?", max_pixels="112x112")
-    tab.show_attention(answer.key, 0, {"method": "saliency"})
-    assert "Saliency for" in views.viewer(tab)
+    tab.focus = WordAttention(answer, answer.words[0], {"method": "saliency"})
+    tab.focus.compute()
+    assert "Saliency for" in viewer(tab)
     copied, expected = run_script(shapes, tab)["a"], answer.result.saliency(0)
     assert (copied.grid - expected.grid).abs().max() < 1e-5
 
@@ -84,44 +93,39 @@ def test_the_script_repeats_a_drawn_seed_and_the_models_defaults(qwen_folder, ta
     assert again.outputs[0].token_ids == answer.result.outputs[0].token_ids
 
 
-def test_the_script_repeats_a_stopped_answer(qwen, endless):
+def test_an_answer_that_no_page_reads_is_stopped_and_the_script_repeats_it(qwen, endless):
     tab = Tab()
-    for draft in tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens="")):
-        if draft.text:
-            tab.stop()
+    tab.write(
+        qwen._runtime, tab.ask(qwen._runtime, "Go on for ever.", "", boxes(max_tokens="")), lambda: True
+    )
     [answer] = tab.chat
     assert answer.finish_reason == "abort"
     assert run_script(qwen, tab)["r"].outputs[0].token_ids == answer.result.outputs[0].token_ids
 
 
-@pytest.mark.parametrize("leave", [Tab.stop, Tab.new_chat])
-def test_stopping_while_the_files_are_read(qwen, endless, leave):
+def test_stopping_while_the_files_are_read(qwen, endless):
     tab = Tab()
-    steps = tab.ask(qwen, "Go on for ever.", "", boxes(max_tokens=""))
-    draft = next(steps)
-    leave(tab)
-    list(steps)
-    assert draft.stream.result.outputs[0].finish_reason == "abort"
-    assert tab.draft is None and stats(qwen).running == 0
+    draft = tab.ask(qwen._runtime, "Go on for ever.", "", boxes(max_tokens=""))
+    tab.stop()
+    tab.write(qwen._runtime, draft)
+    assert (tab.chat, tab.draft, stats(qwen).running) == ([], None, 0)
 
 
-def test_a_comparison_is_one_batch(qwen, tab, monkeypatch):
-    batches, chat = [], qwen._answer
-    monkeypatch.setattr(qwen, "_answer", lambda *args, **more: batches.append(args[0]) or chat(*args, **more))
+def test_the_script_repeats_a_comparison(qwen, tab):
     small = {"max_tokens": "6", "max_pixels": "56x56"}
-    tab.compare(qwen, [["What?", *boxes(**small)], ["", *boxes(**small, temperature="2", fps="3")]])
-    assert [len(batch) for batch in batches] == [2]
-    again = run_script(qwen, tab)["results"]
-    assert [r.outputs[0].token_ids for r in again] == [a.result.outputs[0].token_ids for a in tab.compared]
-    assert views.comparison(tab).count("fps had no effect") == 1
+    cards = compare(tab, qwen, [["What?", *boxes(**small)], ["", *boxes(**small, temperature="2", fps="3")]])
+    exec(comparison_script(qwen._runtime, tab.comparison), names := {})
+    again = [r.outputs[0].token_ids for r in names["results"]]
+    assert again == [answer.result.outputs[0].token_ids for answer in tab.compared]
+    assert cards.count("Video fps had no effect") == 1
 
 
 def test_a_comparison_says_how_many_frames_each_rate_gave(shapes, tmp_path):
     tab = Tab([examples_for(shapes._runtime.family, tmp_path)[2].file])  # six frames in three seconds
-    tab.compare(
-        shapes, [["a", *boxes(fps=fps, max_pixels="112x112", max_tokens="1")] for fps in ("2", "1.4")]
+    cards = compare(
+        tab, shapes, [["a", *boxes(fps=fps, max_pixels="112x112", max_tokens="1")] for fps in ("2", "1.4")]
     )
-    assert re.findall(r"(\d+) frames", views.comparison(tab)) == ["6", "4"]
+    assert re.findall(r"(\d+) frames", cards) == ["6", "4"]
 
 
 def test_words_cover_the_answer(qwen):
@@ -153,8 +157,8 @@ def test_examples_of_a_tiled_model_differ_in_tiles(idefics_folder, tmp_path):
     [
         (" ", {}, "The prompt is empty"),
         ("Hi", {"max_pixels": "big"}, "Pixel budget is 'big'"),
-        ("Hi", {"max_pixels": "0"}, "max_pixels=0"),
-        ("Hi", {"temperature": "nan"}, "temperature=nan"),
+        ("Hi", {"max_pixels": "0"}, "Pixel budget is '0': give a finite number, at least 1"),
+        ("Hi", {"temperature": "nan"}, "Temperature is 'nan'"),
         ("Hi", {"max_tokens": "1.5"}, "Max tokens is '1.5'"),
     ],
 )

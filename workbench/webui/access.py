@@ -12,7 +12,7 @@ from workbench.webui.address import Address
 
 # Pictures travel inside the HTML, so the routes with which Gradio serves files or fetches URLs stay shut.
 _ROUTES = re.compile(
-    r"/(|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
+    r"/(|sync|config|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+"
     r"|gradio_api/(info|app_id|upload|upload_progress|queue/join|queue/data|heartbeat/\w+|cancel|reset))"
 )
 # Whatever a later Gradio asks for, the browser goes to no other host.

@@ -18,9 +18,13 @@ class Example:
     budgets: tuple[str, ...]  # one for each column of a comparison
 
 
+def is_shapes(family: Family) -> bool:
+    return family.checkpoint.folder.resolve() == samples.shapes_model().resolve()
+
+
 def examples_for(family: Family, folder: Path) -> list[Example]:
     """Files that have to be drawn are written into `folder`."""
-    if family.checkpoint.folder.resolve() == samples.shapes_model().resolve():
+    if is_shapes(family):
         return _scenes(folder)
     questions = [
         ("astronaut", "What color is the suit?"),

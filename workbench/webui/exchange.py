@@ -16,15 +16,20 @@ from workbench.grounding.reasoning import CLOSE, AnswerParts
 from workbench.inspect.gradients.saliency import METHODS
 from workbench.models.family import Family
 from workbench.params import ANSWER_NAMES, SAMPLING_NAMES, SamplingParams
+from workbench.prompt import Visual
 from workbench.result import Result
-from workbench.runtime.answer import TokenOffsets, answer_parts
+from workbench.runtime.answer import TokenOffsets, answer_parts, regions_of
 from workbench.runtime.conversation import answer_turn
 from workbench.runtime.parsing import from_messages, from_question
 from workbench.runtime.query import THINKING_SWITCH, Query
 from workbench.viz import html
-from workbench.webui.attachments import Attachment
+from workbench.viz.frames import by_frame, draw_regions, frame_of
+from workbench.webui.attachments import Attachment, with_names
+from workbench.webui.examples import is_shapes
+from workbench.webui.settings import FIELDS
 
 Message = dict[str, Any]
+_ENDINGS = {"abort": "stopped", "length": "cut off at the token limit"}
 # Scripts from U+2E80 up are mostly written without spaces, so there each token is a word.
 _LETTER = re.compile(r"[^\W\u2e80-\uffff]|[\u0300-\u036f\uac00-\ud7af]")
 
@@ -37,6 +42,8 @@ class Question:
     sampling: dict[str, Any]
     unused: tuple[str, ...]  # media settings that none of the files can use
     start: dict[str, Any] = field(default_factory=dict)  # prefill and thinking, if given
+    seen: tuple[Attachment, ...] = ()  # the files of the whole conversation, in its order
+    notes: tuple[str, ...] = ()  # why the answer may not be what the user expects
 
     @classmethod
     def of(
@@ -48,7 +55,10 @@ class Question:
         history: Sequence[Answer] = (),
         system: str | None = None,
     ) -> Question:
-        """The media settings apply to the files of earlier turns too."""
+        """The model sees `files` and no others: one that was removed leaves the earlier turns too.
+
+        The media settings apply to all of them.
+        """
         if not text or not text.strip():
             raise InputError("The prompt is empty: type a question.")
         sampling = {name: value for name, value in settings.items() if name in SAMPLING_NAMES}
@@ -58,9 +68,11 @@ class Question:
             sampling["structured_outputs"] = constraint
         start = {name: value for name, value in form.items() if name in ("prefill", "thinking")}
         used: set[str] = set()
+        seen: list[Attachment] = []
 
         def user(words: str, attached: Sequence[Attachment]) -> Message:
             parts = []
+            seen.extend(attached)
             for file in attached:
                 own = {name: sizing[name] for name in sizing if name in family.media_settings[file.kind]}
                 used.update(own)
@@ -69,11 +81,13 @@ class Question:
 
         messages: list[Message] = [{"role": "system", "content": system}] if system else []
         for earlier in history:
-            messages.append(user(earlier.question.text, earlier.question.files))
+            messages.append(user(earlier.question.text, [f for f in earlier.question.files if f in files]))
             messages.append({"role": "assistant", "content": earlier.text_with_markup})
-        messages.append(user(text, files))
+        new = tuple(file for file in files if file not in seen)
+        messages.append(user(text, new))
         unused = tuple(name for name in sizing if name not in used)
-        return cls(text, tuple(files), messages, sampling, unused, start)
+        notes = _question_notes(family, files, history)
+        return cls(text, new, messages, sampling, unused, start, tuple(seen), notes)
 
     def query(self) -> Query:
         query = replace(from_messages(self.messages), params=SamplingParams(**self.sampling))
@@ -102,6 +116,7 @@ class Word:
 class Answer:
     question: Question
     result: Result
+    warnings: tuple[str, ...] = ()  # from reading the files and the prompt
     key: str = field(default_factory=lambda: secrets.token_hex(4))
 
     @property
@@ -109,13 +124,42 @@ class Answer:
         return self.result.outputs[0].finish_reason
 
     @property
+    def ending(self) -> str:
+        """Empty if the model finished."""
+        ending = _ENDINGS.get(self.finish_reason or "", "")
+        return f"{ending or 'ended'}, inside its reasoning" if self.parts.final is None else ending
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        return self.result.settings
+
+    @property
+    def visuals(self) -> list[Visual]:
+        return [span.visual for span in self.result._run.prompt.spans]
+
+    @cached_property
+    def notes(self) -> list[str]:
+        question, labels = self.question, {field.name: field.label for field in FIELDS}
+        notes = [
+            *question.notes,
+            *(message for file in question.seen for message in file.warnings),
+            *(with_names(message, question.seen) for message in self.warnings),
+            *(f"{labels[name]} had no effect." for name in question.unused),
+            self.result.box_warning,
+        ]
+        return list(dict.fromkeys(filter(None, notes)))
+
+    def word_at(self, start: int) -> Word:
+        return next(word for word in self.words if word.start == start)
+
+    @property
     def sampling(self) -> dict[str, Any]:
         """The settings that write this answer again: with the seed that was drawn, up to where it stopped."""
         settings = dict(self.question.sampling)
         if settings["temperature"]:
-            settings["seed"] = self.result.settings["seed"]
+            settings["seed"] = self.settings["seed"]
         if self.finish_reason == "abort":
-            settings["max_tokens"] = len(self.result.tokens)
+            settings["max_tokens"] = len(self.result.outputs[0].token_ids)
         return settings
 
     @cached_property
@@ -160,37 +204,72 @@ class Answer:
         return bool(self.result._reading.regions)
 
     @cached_property
-    def drawing(self) -> Markup:
-        """The last picture with the answer's boxes, if there is a picture."""
-        return html.figure(self.result._drawing()) if self.result.settings["media"] else Markup()
+    def pictures(self) -> list[Markup]:
+        """Each picture, and each frame that was taken from a video. The boxes are on the last file."""
+        figures = []
+        for index, (file, visual) in enumerate(zip(self.question.seen, self.visuals, strict=True), 1):
+            regions = regions_of(self.result._run, -1) if index == len(self.visuals) else []
+            if file.kind == "image":
+                figures.append(html.figure(self.result._drawing()) if regions else file.preview)
+                continue
+            times = visual.timestamps or ()
+            marked = by_frame(regions, times) or {0: list(regions)}
+            for number, seconds in enumerate(times):
+                frame = frame_of(visual, number)
+                if marked.get(number):
+                    frame = draw_regions(frame, visual.source_size, marked[number])
+                figures.append(
+                    html.figure(frame, f"{seconds:.2f} s", max_side=320 if len(times) <= 64 else 128)
+                )
+        return figures
 
     @cached_property
     def small_drawing(self) -> Markup:
-        return html.figure(self.result._drawing(), max_side=360) if self.has_regions else Markup()
+        return (
+            html.figure(self.result._drawing(), max_side=360)
+            if self.has_regions and self.visuals
+            else Markup()
+        )
 
 
-@dataclass(frozen=True)
 class WordAttention:
-    """The attention map or the saliency map of one word."""
+    """The attention map or the saliency map of one word. Its figure is empty until `compute` has run."""
 
-    answer: Answer
-    word: Word
-    options: dict[str, Any]  # keywords of `Result.attention`, or else of `Result.saliency`
-    figure: Markup
-    image_share: float | None  # None for a saliency map
-    legend: str  # the method, and what the marks mean
-
-    @classmethod
-    def at(cls, answer: Answer, word: Word, options: dict[str, Any]) -> WordAttention:
-        if not answer.result.settings["media"]:
+    def __init__(self, answer: Answer, word: Word, options: dict[str, Any]) -> None:
+        if not answer.visuals:
             raise InputError("This answer saw no picture, so it has no map: add one and ask again.")
-        if options.get("method") == "saliency":
-            options = {name: value for name, value in options.items() if name != "method"}
-            needed = answer.result.saliency(slice(word.start, word.stop), **options)
-            return cls(answer, word, options, html.figure(needed.draw()), None, METHODS[needed.method])
-        attention = answer.result.attention(slice(word.start, word.stop), **options)
-        legend = repr(attention).rpartition("on pictures; ")[2]
-        return cls(answer, word, options, html.figure(attention.draw()), attention.image_share, legend)
+        self.answer, self.word = answer, word
+        self.is_saliency = options.get("method") == "saliency"
+        # Keywords of `Result.attention`, or else of `Result.saliency`.
+        self.options = {name: value for name, value in options.items() if value != "saliency"}
+        self.figure = Markup()
+        self.image_share = 0.0
+        self.legend = ""  # the method, and what the marks mean
+
+    def compute(self) -> None:
+        result, tokens = self.answer.result, slice(self.word.start, self.word.stop)
+        if self.is_saliency:
+            needed = result.saliency(tokens, **self.options)
+            self.legend, picture = METHODS[needed.method], needed.draw()
+        else:
+            looked = result.attention(tokens, **self.options)
+            self.legend, picture = repr(looked).rpartition("on pictures; ")[2], looked.draw()
+            self.image_share = looked.image_share
+        self.figure = html.figure(picture)
+
+
+def _question_notes(
+    family: Family, files: Sequence[Attachment], history: Sequence[Answer]
+) -> tuple[str, ...]:
+    notes = [] if files else ["The model saw no picture, so anything that it says of one is a guess."]
+    if removed := [file.name for answer in history for file in answer.question.files if file not in files]:
+        notes.append(f"Removed, and so not seen: {', '.join(removed)}. The earlier answers were still read.")
+    if history and is_shapes(family):
+        notes.append(
+            "The shapes model was not trained on conversations like this one, so the answer may be nonsense. "
+            "Press New chat before each question."
+        )
+    return tuple(notes)
 
 
 def _continues_word(word: Word, piece: str) -> bool:

@@ -1,4 +1,4 @@
-"""The last action as a script. Every value goes through repr, so a user's text stays a string."""
+"""What the page shows, as a script. Every value goes through repr, so a user's text stays a string."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,36 +7,47 @@ from typing import Any
 from workbench.runtime.core import Runtime
 from workbench.webui.attachments import Attachment
 from workbench.webui.exchange import Answer, WordAttention
-from workbench.webui.tab import Tab
+from workbench.webui.tab import Comparison, Tab
 
 _WIDTH = 100
 
 
-def script(runtime: Runtime, tab: Tab) -> str:
-    """Empty if nothing has been done yet."""
-    focus = tab.focus
-    if focus is None:
-        return ""
+def chat_script(runtime: Runtime, tab: Tab) -> str:
+    """For what the viewer shows. Empty if that is neither one file nor an answer."""
+    focus, answer = tab.focus, tab.shown
     if isinstance(focus, Attachment):
         return f"import workbench as wb\n\nwb.load_{focus.kind}({str(focus.path)!r})"
-    answer = focus.answer if isinstance(focus, WordAttention) else focus
-    lines = ["import workbench as wb", "", f"{_loading(runtime)}  # skip this if it is loaded"]
-    if answer in tab.compared:
-        lines += _comparison(tab.compared)
-        if isinstance(focus, WordAttention):
-            lines.append(f"r = results[{tab.compared.index(answer)}]")
-    else:
-        lines += [*_chat(answer, "[r] ="), "print(r.text)"]
-        if answer.has_regions and not isinstance(focus, WordAttention):
-            lines.append("r.draw()")
+    if answer is None:
+        return ""
+    lines = [*preamble(runtime), *chat_lines(answer, "[r] ="), "print(r.text)"]
     if isinstance(focus, WordAttention):
-        arguments = [f"slice({focus.word.start}, {focus.word.stop})", _keywords(focus.options)]
-        listed = ", ".join(filter(None, arguments))
-        if focus.image_share is None:
-            lines += [f"a = r.saliency({listed})", "a.draw()"]
-        else:
-            lines += [f"a = r.attention({listed})", "print(a.image_share)", "a.draw()"]
+        lines += _map_lines(focus)
+    elif answer.has_regions:
+        lines.append("r.draw()")
     return "\n".join(lines)
+
+
+def comparison_script(runtime: Runtime, comparison: Comparison) -> str:
+    answers, shown = comparison.answers, comparison.map
+    if comparison.running or not answers:
+        return ""
+    lines = [*preamble(runtime), *_comparison(answers)]
+    if shown and shown.answer in answers:
+        lines += [f"r = results[{answers.index(shown.answer)}]", *_map_lines(shown)]
+    return "\n".join(lines)
+
+
+def preamble(runtime: Runtime) -> list[str]:
+    return ["import workbench as wb", "", f"{_loading(runtime)}  # skip this if it is loaded"]
+
+
+def _map_lines(shown: WordAttention) -> list[str]:
+    arguments = ", ".join(
+        filter(None, [f"slice({shown.word.start}, {shown.word.stop})", _keywords(shown.options)])
+    )
+    if shown.is_saliency:
+        return [f"a = r.saliency({arguments})", "a.draw()"]
+    return [f"a = r.attention({arguments})", "print(a.image_share)", "a.draw()"]
 
 
 def _loading(runtime: Runtime) -> str:
@@ -62,7 +73,7 @@ def _loading(runtime: Runtime) -> str:
     return f"llm = wb.LLM({model!r}, {_keywords(given)})"
 
 
-def _chat(answer: Answer, target: str) -> list[str]:
+def chat_lines(answer: Answer, target: str) -> list[str]:
     messages, keywords = answer.question.chat_arguments()
     arguments = ", ".join(filter(None, [_params(answer), _keywords(keywords)]))
     return [f"messages = {_literal(messages)}", f"{target} llm.chat(messages, {arguments})"]
@@ -70,7 +81,7 @@ def _chat(answer: Answer, target: str) -> list[str]:
 
 def _comparison(answers: Sequence[Answer]) -> list[str]:
     if any(answer.question.start for answer in answers):  # these hold for a whole call of chat
-        calls = [line for answer in answers for line in _chat(answer, "results +=")]
+        calls = [line for answer in answers for line in chat_lines(answer, "results +=")]
         return ["results = []", *calls, "for r in results:", "    print(r.text)"]
     return [
         f"conversations = {_literal([answer.question.messages for answer in answers])}",

@@ -11,10 +11,11 @@ from workbench.params import AnswerOptions, MediaOptions, SamplingParams
 
 
 class Field(NamedTuple):
-    """A setting's name as the Python API spells it, its reader, and its PanelBox."""
+    """A setting's name as the Python API spells it, its reader, its check of the range, and its PanelBox."""
 
     name: str
     read: Callable[[str], Any]
+    check: Callable[[str, Any], object]
     label: str
     wanted: str
     when_empty: str
@@ -27,7 +28,7 @@ def _yes_or_no(text: str) -> bool:
 
 def _fields(*classes: type) -> list[Field]:
     return [
-        Field(name, _yes_or_no if entry.kind.read is bool else entry.kind.read, *entry.box)
+        Field(name, _yes_or_no if entry.kind.read is bool else entry.kind.read, entry.kind.check, *entry.box)
         for settings in classes
         for name, entry in declared(settings).items()
         if entry.box
@@ -40,17 +41,24 @@ FIELDS.sort(key=lambda field: field.name == "fps")  # last, because pictures do 
 # A schema is never read from a file here, since a page must not reach the host's files.
 ANSWER_FIELDS = [f._replace(read=str) if f.name == "json_schema" else f for f in _fields(AnswerOptions)]
 FIELDS += ANSWER_FIELDS
-LAYERS = Field("layers", indices, "Layers", "numbers or ranges, such as 3, 20-23", "all")
+LAYERS = Field("layers", indices, lambda *_: None, "Layers", "numbers or ranges, such as 3, 20-23", "all")
 
 
 def read_field(field: Field, text: str | None) -> Any:
-    """None for an empty box. The range is left to the API that takes the value."""
+    """None for an empty box. A refusal names the box by its label."""
     if not (text := (text or "").strip()):
         return None
     try:
-        return field.read(text)
+        value = field.read(text)
     except (ValueError, ArgumentTypeError):
         raise InputError(f"{field.label} is {text!r}: give {field.wanted}, or leave it empty.") from None
+    try:
+        field.check(field.name, value)
+    except InputError as error:
+        raise InputError(
+            str(error).replace(f"{field.name}={value!r}", f"{field.label} is {text!r}")
+        ) from None
+    return value
 
 
 def read_settings(texts: Sequence[str | None]) -> dict[str, Any]:

@@ -1,21 +1,23 @@
-"""The parts of the page, as HTML. Markup.format escapes every value that is not Markup itself.
+"""Pieces of the page, as HTML. Markup.format escapes every value that is not Markup itself.
 
-An element with `data-action` is a button: events.js reports its `data-` attributes when it is pressed.
+An element with `data-action` is a button: static/events.js sends that action with its `data-` attributes.
 """
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from markupsafe import Markup
 
 from workbench.grounding.reasoning import split_reasoning
 from workbench.grounding.regions import position_text
 from workbench.webui.attachments import Attachment
-from workbench.webui.examples import Example
-from workbench.webui.exchange import Answer, Question, Word, WordAttention
-from workbench.webui.tab import COLUMNS, Tab
+from workbench.webui.exchange import Answer, Word, WordAttention
+from workbench.webui.tab import Draft
 
-_ENDINGS = {"abort": "stopped", "length": "cut off at the token limit"}
+# A long conversation is drawn ten times a second while the next answer is written.
+_PLAIN_WORDS: WeakKeyDictionary[Answer, Markup] = WeakKeyDictionary()
 
 
 def header(facts: Mapping[str, Any]) -> Markup:
@@ -24,114 +26,88 @@ def header(facts: Mapping[str, Any]) -> Markup:
     ).format(**facts)
 
 
-def notice(message: str) -> Markup:
-    return Markup('<p role="alert">{}</p>').format(" ".join(message.split())) if message else Markup()
+def notice(errors: Sequence[str], warnings: Sequence[str]) -> Markup:
+    if not errors and not warnings:
+        return Markup()
+    lines = [Markup('<p role="alert">{}</p>').format(" ".join(errors))] if errors else []
+    lines += map(Markup('<p class="warning">{}</p>').format, warnings)
+    return join(lines) + Markup('<button data-action="files.dismiss" aria-label="Dismiss">×</button>')
 
 
-def status(message: str) -> Markup:
-    return Markup('<p role="status">{}…</p>').format(message)
-
-
-def tray(tab: Tab) -> Markup:
-    chip = Markup(
-        '<div class="chip"><button data-action="show" data-key="{0.key}">{0.thumbnail}'
-        "<span><b>{0.name}</b><small>{1}</small></span></button>"
-        '<button class="remove" data-action="remove" data-key="{0.key}" aria-label="Remove {0.name}">'
-        "×</button></div>"
-    )
-    return _join(chip.format(file, _describe(file)) for file in tab.files)
-
-
-def examples(offered: Sequence[Example]) -> Markup:
-    button = Markup(
-        '<button data-action="example" data-index="{0}" title="{1.prompt}" aria-label="{1.prompt}">'
-        "{1.file.thumbnail}{2}</button>"
-    )
-    play = Markup('<i class="play"></i>')
-    return Markup("<span>Examples</span>") + _join(
-        button.format(index, example, play if example.file.kind == "video" else "")
-        for index, example in enumerate(offered)
-    )
-
-
-def transcript(tab: Tab) -> Markup:
-    turn = Markup('<div class="turn">{}<div class="reply">{}</div></div>')
-    turns = [turn.format(_question(answer.question), _answer(tab, answer)) for answer in tab.chat]
-    if (draft := tab.draft) is not None:
-        start = draft.stream._run.given_start if draft.stream else ""
-        reasoning, final = split_reasoning(start + draft.text)
-        # The page is drawn again with each piece, so reasoning stays in view until it is over.
-        text = Markup('<em class="thought">{}</em>').format(reasoning) if final is None else final.lstrip()
-        writing = Markup('<p class="answer writing" dir="auto">{}</p>').format(text)
-        turns.append(turn.format(_question(draft.question), writing))
-    if not turns:
-        return _hint("Ask a question, then click any word of the answer to see where the model looked.")
-    return Markup('<div class="scroll"><div class="turns">{}</div></div>').format(_join(turns))
-
-
-def viewer(tab: Tab) -> Markup:
-    frame = Markup('<div class="stage">{}</div><div class="caption">{}</div>')
-    focus = tab.focus
-    if isinstance(focus, WordAttention) and focus.answer in tab.chat:
-        return frame.format(focus.figure, _map_caption(focus))
-    if isinstance(focus, Answer) and focus in tab.chat and focus.has_regions:
-        return frame.format(focus.drawing, _region_list(focus))
-    if file := focus if isinstance(focus, Attachment) else next(reversed(tab.files), None):
-        return frame.format(file.preview, Markup("<p><b>{}</b> {}</p>").format(file.name, _describe(file)))
-    return _hint("Drop pictures or a video anywhere on the page, or pick an example.")
-
-
-def comparison(tab: Tab) -> Markup:
-    card = Markup(
-        '<section class="card"><h2><i>{}</i><span dir="auto">{}</span></h2><div class="stage">{}</div>'
-        '{}<div class="caption">{}</div><dl>{}</dl></section>'
-    )
-    cards = []
-    for name, answer in zip(COLUMNS, tab.compared):
-        attention = tab.focus if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
-        rows = _join(
-            Markup("<dt>{}</dt><dd>{}</dd>").format(*row) for row in _card_rows(answer, tab.compared[0])
-        )
-        figure, caption = (attention.figure, _map_caption(attention)) if attention else (answer.drawing, "")
-        cards.append(card.format(name, answer.question.text, figure, _words(tab, answer), caption, rows))
-    return _join(cards)
+def status(messages: Sequence[str]) -> Markup:
+    return Markup('<p role="status">{}…</p>').format(messages[-1]) if messages else Markup()
 
 
 def python(script: str) -> Markup:
     if not script:
         return Markup()
     return Markup(
-        "<details open><summary>The last action in Python<button data-copy>Copy</button></summary>"
+        "<details class='python' open><summary>This in Python<button data-copy>Copy</button></summary>"
         "<pre>{}</pre></details>"
     ).format(script)
 
 
-def _question(question: Question) -> Markup:
-    return Markup('<div class="asked">{}<p dir="auto">{}</p></div>').format(
-        _join(file.thumbnail for file in question.files), question.text
-    )
+def previews(files: Sequence[Attachment]) -> Markup:
+    return _grid([file.preview for file in files])
 
 
-def _answer(tab: Tab, answer: Answer) -> Markup:
-    result = answer.result
-    facts = [_count(len(result.tokens), "token"), f"{result.timings['total']:.2f} s"]
-    if seen := result.settings["media"]:
-        facts.insert(0, _count(sum(item["tokens"] for item in seen), "picture token"))
-    if answer.question.sampling["temperature"]:
-        facts.append(f"seed {answer.sampling['seed']}")
+def pictures(answer: Answer) -> Markup:
+    return _grid(answer.pictures)
+
+
+def _grid(figures: Sequence[Markup]) -> Markup:
+    if not figures:
+        return Markup()
+    across = min(6, math.ceil(math.sqrt(len(figures))))
+    return Markup('<div class="pictures" style="--across: {}">{}</div>').format(across, join(figures))
+
+
+def file_caption(files: Sequence[Attachment]) -> Markup:
+    lines = [Markup("<p><b>{0.name}</b> {0.description}</p>").format(file) for file in files]
+    if any(file.kind == "video" for file in files):
+        lines.append(Markup('<p class="how">A preview. Each answer shows the frames that the model saw.</p>'))
+    return join(lines) + notes([message for file in files for message in file.warnings])
+
+
+def seen_caption(answer: Answer) -> Markup:
+    line, lines = Markup("<p><b>{}</b> {}</p>"), []
+    for file, item in zip(answer.question.seen, answer.settings["media"]):
+        frames = f"{count(item['nframes'], 'frame')} of " if "nframes" in item else ""
+        lines.append(line.format(file.name, "seen as {}{}×{} px".format(frames, *item["size"])))
+    lines += (line.format(region.label, position_text(region)) for region in answer.result._reading.regions)
+    return join(lines)
+
+
+def map_caption(attention: WordAttention) -> Markup:
+    if attention.is_saliency:
+        caption = Markup('<p>Saliency for <b>{}</b></p><p class="how">{}</p>')
+        return caption.format(attention.word.text.strip(), attention.legend)
     return Markup(
-        '<button class="boxes" data-action="answer" data-key="{}" aria-label="Show the boxes">{}</button>'
-        '<div>{}<button class="facts" data-action="answer" data-key="{}" title="Show this answer in Python">'
-        "{}</button></div>"
-    ).format(
-        answer.key, answer.small_drawing, _words(tab, answer), answer.key, " · ".join(facts + _notes(answer))
-    )
+        '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
+        "<b>{1:.1%}</b> on the picture</p>"
+        '<p class="how">{2}</p>'
+    ).format(attention.word.text.strip(), attention.image_share, attention.legend)
 
 
-def _words(tab: Tab, answer: Answer) -> Markup:
-    chosen = tab.focus.word if isinstance(tab.focus, WordAttention) and tab.focus.answer is answer else None
+def writing(draft: Draft) -> Markup:
+    reasoning, final = split_reasoning(draft.text)
+    # Reasoning stays in view until it is over.
+    text = Markup('<em class="thought">{}</em>').format(reasoning) if final is None else final.lstrip()
+    return Markup('<p class="answer writing" dir="auto">{}</p>').format(text)
+
+
+def words(answer: Answer, focus: object, action: str) -> Markup:
+    """The answer, in which a click on a word sends `action`. The word of a map in `focus` is marked."""
+    if isinstance(focus, WordAttention) and focus.answer is answer:
+        return _words(answer, focus.word, action)
+    if answer not in _PLAIN_WORDS:
+        _PLAIN_WORDS[answer] = _words(answer, None, action)
+    return _PLAIN_WORDS[answer]
+
+
+def _words(answer: Answer, chosen: Word | None, action: str) -> Markup:
     button = Markup(
-        '<span role="button" tabindex="0" aria-pressed="{}" data-action="look" data-key="{}" data-start="{}">'
+        '<span role="button" tabindex="0" aria-pressed="{}" data-action="{}" data-key="{}" data-start="{}">'
         "{}</span>"
     )
 
@@ -143,81 +119,43 @@ def _words(tab: Tab, answer: Answer) -> Markup:
             return Markup("<i></i><wbr>")  # a small gap
         before, core, after = text.partition(text.strip()) if text.strip() else (text, "", "")
         pressed = "true" if word == chosen else "false"
-        return _join([before, core and button.format(pressed, answer.key, word.start, core), after])
+        return join([before, core and button.format(pressed, action, answer.key, word.start, core), after])
 
     paragraph = Markup('<p class="answer" dir="auto">{}{}</p>')
     thought = [word for word in answer.words if word.start < answer.final_start]
     start = Markup('<em class="thought">{}</em>').format(given) if given else ""
-    final = paragraph.format(start, _join(map(show, answer.words[len(thought) :])))
+    final = paragraph.format(start, join(map(show, answer.words[len(thought) :])))
     if not thought:
         return final
     return Markup('<details class="reasoning"{}><summary>Reasoning, {}</summary>{}</details>{}').format(
         " open" * (chosen in thought),
-        _count(answer.final_start, "token"),
-        paragraph.format("", _join(map(show, thought))),
+        count(answer.final_start, "token"),
+        paragraph.format("", join(map(show, thought))),
         final,
     )
 
 
-def _map_caption(attention: WordAttention) -> Markup:
-    if attention.image_share is None:
-        caption = Markup('<p>Saliency for <b>{}</b></p><p class="how">{}</p>')
-        return caption.format(attention.word.text.strip(), attention.legend)
-    return Markup(
-        '<p>Attention for <b>{0}</b></p><p class="share"><meter value="{1:.4f}"></meter>'
-        "<b>{1:.1%}</b> on the picture</p>"
-        '<p class="how">{2}</p>'
-    ).format(attention.word.text.strip(), attention.image_share, attention.legend)
+def facts(answer: Answer) -> list[str]:
+    result = answer.result
+    listed = [count(len(result.outputs[0].token_ids), "token"), f"{result.timings['total']:.2f} s"]
+    if seen := answer.settings["media"]:
+        listed.insert(0, count(sum(item["tokens"] for item in seen), "picture token"))
+    if answer.question.sampling["temperature"]:
+        listed.append(f"seed {answer.sampling['seed']}")
+    return [*listed, answer.ending] if answer.ending else listed
 
 
-def _region_list(answer: Answer) -> Markup:
-    line = Markup("<p><b>{}</b> {}</p>")
-    return _join(
-        line.format(region.label, position_text(region)) for region in answer.result._reading.regions
-    )
+def notes(messages: Iterable[str]) -> Markup:
+    return join(map(Markup('<p class="note">{}</p>').format, messages))
 
 
-def _card_rows(answer: Answer, first: Answer) -> list[tuple[str, str]]:
-    """What took effect, and what came of it."""
-    result, rows = answer.result, []
-    for item in result.settings["media"]:
-        rows.append(("Seen as", "{}×{} px".format(*item["size"])))
-        if "nframes" in item:
-            rows.append(("", _count(item["nframes"], "frame")))
-        rows.append(("", _count(item["tokens"], "token")))
-    sampled = "T {temperature:g}, top p {top_p:g}, seed {seed}".format(**result.settings)
-    rows.append(("Sampling", sampled if result.settings["temperature"] else "greedy"))
-    rows.append(("Answer", f"{_count(len(result.tokens), 'token')}, {result.timings['total']:.2f} s"))
-    if answer is first:
-        rows.append(("Against A", "–"))
-    else:
-        ours, theirs = result.outputs[0].token_ids, first.result.outputs[0].token_ids
-        shared = next(
-            (i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), min(len(ours), len(theirs))
-        )
-        rows.append(("Against A", "the same" if ours == theirs else f"parts at token {shared}"))
-    return rows + [("Note", note) for note in _notes(answer)]
-
-
-def _notes(answer: Answer) -> list[str]:
-    ending = _ENDINGS.get(answer.finish_reason or "")
-    if answer.parts.final is None:
-        ending = f"{ending or 'ended'}, inside its reasoning"
-    unused = [f"{name} had no effect" for name in answer.question.unused]
-    return [note for note in (ending, *unused, answer.result.box_warning) if note]
-
-
-def _hint(text: str) -> Markup:
+def hint(text: str) -> Markup:
     return Markup('<p class="hint">{}</p>').format(text)
 
 
-def _describe(file: Attachment) -> str:
-    return "{}×{}".format(*file.size) + (" video" if file.kind == "video" else "")
-
-
-def _count(number: int, noun: str) -> str:
+def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _join(parts: Iterable[str]) -> Markup:
+def join(parts: Iterable[str]) -> Markup:
     return Markup().join(parts)

@@ -2,6 +2,7 @@
 
 import io
 import math
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,7 @@ from workbench.result import Result
 from workbench.runtime.answer import TokenOffsets
 from workbench.viz import heat, html
 from workbench.viz.canvas import rgb_copy
-from workbench.viz.region import picker_script
+from workbench.viz.region import PICKER_SCRIPT
 
 PAGE_TOKENS = 128
 HELD_BYTES = 128 * 2**20  # a page's maps, for every layer and head
@@ -49,7 +50,9 @@ class Explorer(Still, anywidget.AnyWidget):
     `region` is the box that was dragged on the picture. After `probe`, `edited` and `control` are Results.
     """
 
-    _esm = picker_script() + Path(__file__).with_name("explorer.js").read_text(encoding="utf-8")
+    _esm = "".join(
+        path.read_text(encoding="utf-8") for path in (PICKER_SCRIPT, Path(__file__).with_name("explorer.js"))
+    )
     _css = Path(__file__).with_name("explorer.css").read_text(encoding="utf-8")
 
     token = traitlets.Int(0).tag(sync=True)
@@ -107,11 +110,9 @@ class Explorer(Still, anywidget.AnyWidget):
         self._draw_outcomes()
         try:
             self._send_outcomes(running=True)
-            for _ in probe.answer():
-                self._send_outcomes(running=True)
-        except BaseException:  # an interrupt of the kernel too
-            probe.stop()
-            raise
+            with closing(probe.answer()) as changes:
+                for _ in changes:
+                    self._send_outcomes(running=True)
         finally:
             self._draw_outcomes()
             self._send_outcomes(running=False)
@@ -190,7 +191,7 @@ class Explorer(Still, anywidget.AnyWidget):
     def _outcome_picture(self, outcome: Outcome) -> Image.Image:
         step = self.frame if outcome.media == self.media else 0
         backdrop = backdrops(outcome.run.prompt.spans[outcome.media].visual)[step]
-        return shrunk(outcome.draw(shrunk(backdrop, _OUTCOME_SIDE), step), _OUTCOME_SIDE)
+        return outcome.draw(shrunk(backdrop, _OUTCOME_SIDE), step)
 
     def _start(self, token: str | int | None) -> int:
         """By default the first token that is a word or a number, rather than markup."""

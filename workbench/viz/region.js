@@ -1,4 +1,4 @@
-// <wb-region size="640,480" value="10,20,110,120"> goes round a picture, and lets a user choose a region of it.
+// <wb-region size="640,480"> goes round a picture, and lets a user choose a region of it.
 // The property `value` is [x1, y1, x2, y2] in whole pixels of `size`, or null. A user's choice fires "change".
 // The explorer and the panel both run this file. It keeps its names in a block, and may run twice in a page.
 if (!customElements.get("wb-region")) {
@@ -17,10 +17,8 @@ if (!customElements.get("wb-region")) {
       <div id="box" hidden></div><div id="spoken" aria-live="polite"></div></div>`;
 
   const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
-  const numbers = (text) => (text ? text.split(",").map(Number) : null);
 
   class RegionPicker extends HTMLElement {
-    static observedAttributes = ["size", "value"];
     #value = null;
     #drag = null; // the pointer, where it went down, the value then, and whether it holds the box
 
@@ -33,10 +31,6 @@ if (!customElements.get("wb-region")) {
       surface.onpointerup = (event) => this.#release(event);
       surface.onpointercancel = () => this.#cancel();
       surface.onkeydown = (event) => this.#key(event);
-    }
-
-    attributeChangedCallback(name, before, text) {
-      if (text !== before) this.value = name === "value" ? numbers(text) : this.#value;
     }
 
     get value() {
@@ -53,7 +47,7 @@ if (!customElements.get("wb-region")) {
     }
 
     get #size() {
-      return numbers(this.getAttribute("size")) ?? [1, 1];
+      return this.getAttribute("size").split(",").map(Number);
     }
 
     #part(id) {

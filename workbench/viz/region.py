@@ -8,13 +8,9 @@ from PIL import Image
 from workbench.grounding.regions import XYXY
 from workbench.viz.canvas import INK, rgb_copy, stroke
 
+PICKER_SCRIPT = Path(__file__).with_name("region.js")  # defines the element <wb-region>
 _AMBER = (255, 196, 0)  # as in region.js
 _SHADE = 215  # the opacity over a hidden cell, out of 255
-
-
-def picker_script() -> str:
-    """JavaScript that defines the element <wb-region>."""
-    return Path(__file__).with_name("region.js").read_text(encoding="utf-8")
 
 
 def mark_region(picture: Image.Image, size: tuple[int, int], box: XYXY, hidden: np.ndarray) -> Image.Image:

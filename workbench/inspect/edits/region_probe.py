@@ -1,6 +1,6 @@
 """A region that a user has dragged: the answer without it, beside the original answer and a control."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from PIL import Image
 from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.grounding import Box, Point
-from workbench.grounding.regions import XYXY
+from workbench.grounding.regions import XYXY, bounds
 from workbench.inspect.edits.interventions import Intervention, knockout, occlude
 from workbench.inspect.edits.rerun import prepare
 from workbench.inspect.layout import has_grid, layout_of, overlapping
@@ -52,10 +52,10 @@ class Outcome:
         size = self.run.prompt.spans[self.media].visual.source_size
         if self.box is not None:
             backdrop = mark_region(backdrop, size, self.box, self.hidden_cells(step))
-        regions = self._regions(step)
-        return draw_regions(backdrop, size, regions) if regions else backdrop
+        zoom = backdrop.width / size[0]
+        return draw_regions(backdrop, backdrop.size, [_zoomed(one, zoom) for one in self.regions(step)])
 
-    def _regions(self, step: int) -> Sequence[Box | Point]:
+    def regions(self, step: int) -> Sequence[Box | Point]:
         """As in `Result.boxes`, an answer's boxes lie on the last picture."""
         spans = self.run.prompt.spans
         if not self.run.completions or self.media != len(spans) - 1:
@@ -94,17 +94,19 @@ class RegionProbe:
     def outcomes(self) -> list[Outcome]:
         return [self.original, self.edited, *filter(None, [self.control])]
 
-    def answer(self) -> Iterator[None]:
+    def answer(self) -> Generator[None, None, None]:
         """Yields whenever an outcome has changed. The answers run in turn, as they would with `but`."""
-        for outcome in self.outcomes:
-            if outcome.edit is not None and not self.stopped:
-                yield from self._write(outcome)
-            if self.stopped:
-                return
-            run = outcome.run
-            request = run.replay(answer=self.original.run.answer_ids, score_from=len(run.prompt))
-            outcome.logprob = sum(token.logprob for token in run.runtime.engine.run([request])[0].scores)
-            yield
+        try:
+            for outcome in self.outcomes:
+                if outcome.edit is not None and not self.stopped:
+                    yield from self._write(outcome)
+                if self.stopped:
+                    return
+                outcome.logprob = self._logprob(outcome.run)
+                yield
+        except BaseException:  # a fault, an interrupt, or a caller who has left
+            self.stop()
+            raise
 
     def stop(self) -> None:
         """Any thread may call this. What has been written is kept."""
@@ -120,7 +122,7 @@ class RegionProbe:
             tokens = f", {hidden:,} token{'s' * (hidden > 1)}" if hidden else ""
             facts.append("Region {:.0f}, {:.0f}, {:.0f}, {:.0f}".format(*outcome.box) + tokens)
         if not outcome.run.completions:
-            return facts + ["Stopped before it began"] * self.stopped
+            return facts + ["Stopped"] * self.stopped
         ending = outcome.run.completions[0].finish_reason
         if outcome.edit is not None and ending != "abort":
             same = outcome.run.answer_ids == self.original.run.answer_ids
@@ -139,12 +141,20 @@ class RegionProbe:
 
     def _write(self, outcome: Outcome) -> Iterator[None]:
         self._stream = stream = Streamer(outcome.run)
-        try:
-            if self.stopped:  # another thread's stop may have come before there was a stream
-                stream.close()
-            for piece in stream:
-                outcome.text += piece
-                yield
-            outcome.run = stream._finished()
-        finally:
+        if self.stopped:  # another thread's stop may have come before there was a stream
             stream.close()
+        for piece in stream:
+            outcome.text += piece
+            yield
+        outcome.run = stream._finished()
+
+    def _logprob(self, run: Run) -> float:
+        request = run.replay(answer=self.original.run.answer_ids, score_from=len(run.prompt))
+        return sum(token.logprob for token in run.runtime.engine.run([request])[0].scores)
+
+
+def _zoomed(region: Box | Point, zoom: float) -> Box | Point:
+    if isinstance(region, Point):
+        return replace(region, xy=(zoom * region.xy[0], zoom * region.xy[1]))
+    quad = region.quad and tuple((zoom * x, zoom * y) for x, y in region.quad)
+    return replace(region, xyxy=bounds([zoom * side for side in region.xyxy]), quad=quad)

@@ -97,7 +97,7 @@ function probeParts(model, canvas) {
     alert.textContent = (!busy && outcomes.error) || "";
     const muted = (text) => element("div", "wbx-muted", text);
     const card = ({ title, text, facts }, index) => {
-      const answer = Object.assign(element("div", "wbx-said", text), { dir: "auto" });
+      const answer = Object.assign(element("div", "wbx-said", text.trimStart()), { dir: "auto" });
       return element("div", "wbx-outcome", element("b", "", title), pictures[index] ?? "", answer, ...facts.map(muted));
     };
     cards.replaceChildren(...(outcomes.cards ?? []).map(card));

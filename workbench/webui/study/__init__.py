@@ -1,0 +1,1 @@
+"""The Study tab: a sweep over an uploaded dataset, and its results."""

@@ -14,13 +14,17 @@ from workbench.webui.chat.compare import Compare
 from workbench.webui.chat.conversation import Conversation
 from workbench.webui.chat.files import Files
 from workbench.webui.controls import Controls, theme
+from workbench.webui.probe.section import Probe
 from workbench.webui.section import Section
+from workbench.webui.study.section import Study
 from workbench.webui.sync import Message, Sync
 
 # The tabs, in order.
 SECTIONS: list[type[Section]] = [
     Conversation,
     Compare,
+    Probe,
+    Study,
 ]
 _ASSETS = [
     Path(__file__).with_name("static") / name

@@ -23,7 +23,7 @@ FLAGS = [
     # Routes do not see preconnects or the browser's own traffic, so no other name may resolve either.
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
 ]
-TIMEOUT_MS = 90_000
+TIMEOUT_MS = 25_000
 
 
 def is_outside(url):

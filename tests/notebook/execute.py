@@ -1,6 +1,5 @@
 """Execute the notebooks. `python -m tests.notebook.execute [NAME ...]` also stores their outputs."""
 
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -26,9 +25,8 @@ def execute(path, folder):
 
 
 def _is_transient(output):
-    """Progress bars, and what only a live session shows."""
-    text = output.get("text", output.get("data", {}).get("text/plain"))
-    return text == "" or bool(text and re.search(r"\d+%\|", text))
+    """A progress bar or a streaming card that has been emptied, or a widget's spare still."""
+    return output.get("text", output.get("data", {}).get("text/plain")) == ""
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""A JupyterLab of the test's own, on loopback, with its news, update checks and extension search off."""
+"""A JupyterLab of the test's own, on loopback, with its news, update checks and extension search off.
+
+It serves under a user's prefix, as on a JupyterHub, and has jupyter-server-proxy.
+"""
 
 import json
 import os
@@ -10,6 +13,9 @@ from contextlib import contextmanager
 
 import nbformat
 
+# Chromium takes any such name for loopback, but to the panel it is a stranger's.
+HUB = "hub.localhost"
+PREFIX = "/user/a@b/"
 SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     # Otherwise cells outside the window are not drawn.
@@ -28,6 +34,8 @@ def running_lab(folder):
         "ServerApp": {
             "ip": "127.0.0.1",
             "port": 0,
+            "base_url": PREFIX,
+            "local_hostnames": ["localhost", HUB],
             "open_browser": False,
             "allow_root": True,
             "root_dir": str(folder),
@@ -58,7 +66,7 @@ def running_lab(folder):
             assert server.poll() is None and time.monotonic() < deadline, (home / "log").read_text()
             time.sleep(0.1)
         port = json.loads((home / f"jpserver-{server.pid}.json").read_text())["port"]
-        yield Lab(folder, f"http://127.0.0.1:{port}", token)
+        yield Lab(folder, f"http://{HUB}:{port}{PREFIX}", token)
     finally:
         server.terminate()  # which also ends its kernels
         server.wait(120)
@@ -66,7 +74,7 @@ def running_lab(folder):
 
 class Lab:
     def __init__(self, folder, url, token):
-        self.folder, self._url, self._token = folder, url, token
+        self.folder, self.url, self._token = folder, url, token
 
     def write(self, name, sources):
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(text) for text in sources])
@@ -74,7 +82,7 @@ class Lab:
         nbformat.write(notebook, self.folder / name)
 
     def open(self, browser, name):
-        page = browser.open(f"{self._url}/doc/tree/{name}?reset&token={self._token}")
+        page = browser.open(f"{self.url}doc/tree/{name}?reset&token={self._token}")
         page.wait_for_function(
             "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         )
@@ -86,3 +94,13 @@ def command(page, name, **arguments):
     page.evaluate(
         "async ([name, args]) => { await jupyterapp.commands.execute(name, args) }", [name, arguments]
     )
+
+
+def execute(page, code):
+    """Run code in the notebook's kernel, in no cell."""
+    reply = page.evaluate(
+        "async code => (await jupyterapp.shell.currentWidget.sessionContext.session.kernel"
+        ".requestExecute({ code }).done).content",
+        code,
+    )
+    assert reply["status"] == "ok", reply

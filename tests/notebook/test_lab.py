@@ -9,11 +9,12 @@ import pytest
 from PIL import Image
 
 pytest.importorskip("jupyterlab")
+pytest.importorskip("jupyter_server_proxy")
 pytest.importorskip("gradio")
 expect = pytest.importorskip("playwright.sync_api").expect
 
 import workbench as wb  # noqa: E402
-from tests.notebook.lab import command, running_lab  # noqa: E402
+from tests.notebook.lab import PREFIX, command, execute, running_lab  # noqa: E402
 from tests.support.browser import Browser, chromium  # noqa: E402, F401
 from tests.support.dragging import drag  # noqa: E402
 from tests.support.scenes import find_task  # noqa: E402
@@ -21,6 +22,17 @@ from tests.support.scenes import find_task  # noqa: E402
 PICTURE, PROMPT, SHAPE = find_task(3)
 FRAMES = [PICTURE.rotate(60 * step).resize((112, 112)) for step in range(6)]
 HOSTILE = "<img src=x onerror=window.ran=1> **b** $a+b$ {7*7}"
+SYSTEMS = ["", "Be brief.", "You are a helpful assistant who takes care over every box.", HOSTILE]
+NOTICE_PROGRESS = """
+new MutationObserver(() => (window.sawProgress ||= /Sweep: +50%/.test(document.body.textContent)))
+  .observe(document.body, { childList: true, subtree: true })
+"""
+HOLD_THE_ANSWER = """
+import itertools, threading
+from workbench.engine.runner import Runner
+go_on, steps, execute = threading.Event(), itertools.count(), Runner.execute
+Runner.execute = lambda *args, **more: (next(steps) < 6 or go_on.wait()) and execute(*args, **more)
+"""
 CELLS = {
     "load": "%load_ext workbench\nimport workbench as wb\n%wb_load shapes --device cpu",
     "ask": f'%%wb_ask "my scene.png" --into r\n{PROMPT}',
@@ -33,7 +45,14 @@ CELLS = {
     "comparison": f"wb.compare(llm, 'my scene.png', {PROMPT!r}, max_pixels=[4 * 28 * 28, None])",
     "hostile": f'%%wb_ask "my scene.png" --max-tokens 2\n{HOSTILE}',
     "sweep": f'%%wb_sweep "my scene.png" --max-tokens 2\n{HOSTILE}\n=1+1',
-    "panel": "%wb_panel",
+    "panel": "%wb_panel --into local",
+    "four": f"wb.compare(llm, 'my scene.png', 'Hi', max_tokens=1, top_k=[1, 2, 3, 4], system={SYSTEMS!r})",
+    # A bar appears after a second.
+    "progress": "import time\n"
+    "s = llm.sweep(None, 'Hi', seed=[0, 1], max_tokens=1, score=lambda cell: time.sleep(1.1) or 0)",
+    "hub": f"%env JUPYTERHUB_SERVICE_PREFIX={PREFIX}\n%wb_panel --into hub",
+    # The server answers there as it does when it has no proxy.
+    "no proxy": f"%env JUPYTERHUB_SERVICE_PREFIX={PREFIX}bare/\n%wb_panel --into bare",
     "error": "%%wb_ask missing.png\nHi",
 }
 
@@ -60,6 +79,7 @@ def profile(chromium, lab):  # noqa: F811
 @pytest.fixture(scope="module")
 def page(lab, profile):
     opened = lab.open(profile, "live.ipynb")
+    opened.evaluate(NOTICE_PROGRESS)
     command(opened, "notebook:run-all-cells")
     return opened
 
@@ -202,6 +222,27 @@ def test_the_comparison_follows_its_controls(page, shapes):
     expect(comparison.locator(".wb-answer")).to_have_text([texts[1], SHAPE.color])
 
 
+def test_four_columns_fit_and_show_every_setting_that_varies(page):
+    columns = output(page, "four").locator(".wb-column")
+    for column, top_k, system in zip(columns.all(), "1234", ["''", *SYSTEMS[1:]], strict=True):
+        expect(column.locator(".wb-label")).to_have_text([f"top_k {top_k}", f"system {system}"])
+    for width in 860, 1360:
+        page.set_viewport_size({"width": width, "height": 900})
+        page.wait_for_function(
+            """area => [...area.querySelectorAll('.wb-column')].every((column, _, [first]) => {
+                const { top, right } = column.getBoundingClientRect();
+                return top === first.getBoundingClientRect().top && column.scrollWidth <= column.clientWidth
+                    && right <= Math.min(innerWidth, area.getBoundingClientRect().right);
+            })""",
+            arg=output(page, "four").element_handle(),
+        )
+        shot(page, output(page, "four"), f"four{width}")
+
+
+def shot(page, where, name):
+    where.screenshot(path=f"/tmp/lab/{name}.png")
+
+
 def test_upload_ask_and_compare_in_the_embedded_panel(page, lab, shapes):
     answer = shapes.ask(PICTURE, PROMPT).text
     panel = output(page, "panel").frame_locator("iframe")
@@ -219,6 +260,31 @@ def test_upload_ask_and_compare_in_the_embedded_panel(page, lab, shapes):
     expect(panel.locator(".card .answer")).to_have_text([answer, SHAPE.color])
 
 
+def test_upload_and_stream_through_the_hubs_proxy(page, lab, shapes):
+    answer, panel = shapes.ask(PICTURE, PROMPT).text, output(page, "hub").frame_locator("iframe")
+    expect(panel.locator("#wb-upload [data-ready]")).to_be_attached()
+    address = panel.locator("body").evaluate("() => location.href")
+    assert address.startswith(f"{lab.url}proxy/")
+    expect(output(page, "hub").get_by_role("link", name="in a tab")).to_have_attribute("href", address)
+    panel.get_by_label("Add pictures or video").set_input_files(lab.folder / "my scene.png")
+    expect(panel.locator("#wb-viewer .caption b")).to_have_text("my scene.png")
+    execute(page, HOLD_THE_ANSWER)
+    try:
+        panel.locator("#wb-composer textarea").fill(PROMPT)
+        panel.get_by_role("button", name="Ask", exact=True).click()
+        expect(panel.locator("#wb-transcript .writing")).to_contain_text(answer[:4])
+    finally:
+        execute(page, "go_on.set()")
+    expect(panel.locator("#wb-transcript .answer:not(.writing)")).to_have_text(answer)
+    shot(page, output(page, "hub"), "hub")
+
+
+def test_a_hub_without_the_proxy_says_what_to_do(page):
+    expect(output(page, "no proxy")).to_contain_text("pip install jupyter-server-proxy")
+    expect(output(page, "no proxy").locator("iframe")).to_have_count(0)
+    shot(page, output(page, "no proxy"), "noproxy")
+
+
 def test_text_stays_text(page):
     expect(output(page, "several").locator(".wbx-prompt")).to_have_text(HOSTILE)
     expect(output(page, "hostile").locator(".wb-prompt")).to_have_text(HOSTILE)
@@ -227,10 +293,44 @@ def test_text_stays_text(page):
     assert page.evaluate("window.ran") is None
 
 
-def test_a_saved_notebook_shows_stills_under_a_new_kernel(page, lab, profile):
+@pytest.fixture(scope="module")
+def saved(page, lab):
+    """A copy of the notebook, whose panels have stopped. The tests that use it come last."""
+    execute(page, "for panel in local, hub, bare: panel.close()")
     command(page, "docmanager:save")
-    shutil.copy(lab.folder / "live.ipynb", lab.folder / "saved.ipynb")
-    saved = lab.open(profile, "saved.ipynb")
-    for name, pictures in ("explorer", 1), ("comparison", 2):
-        expect(output(saved, name).locator("img:visible")).to_have_count(pictures)
-        expect(output(saved, name).get_by_text("model not found")).to_be_hidden()
+    return shutil.copy(lab.folder / "live.ipynb", lab.folder / "saved.ipynb")
+
+
+def assert_only_stills(area):
+    for name, pictures in ("explorer", 1), ("comparison", 2), ("four", 4):
+        expect(area(name).locator("img:visible")).to_have_count(pictures)
+        expect(area(name).get_by_text("model not found")).to_be_hidden()
+    expect(area("four").locator(".wb-label:visible", has_text="top_k")).to_have_count(4)
+    expect(area("progress")).to_have_text("")
+    for name in "panel", "hub":
+        expect(area(name).get_by_text("Run the cell to start it")).to_be_visible()
+        expect(area(name).locator("iframe")).to_have_count(0)
+
+
+def test_a_saved_notebook_reopens_cleanly_under_a_new_kernel(page, saved, lab, profile):
+    assert page.evaluate("window.sawProgress")
+    reopened = lab.open(profile, saved.name)
+    expect(output(reopened, "panel")).to_contain_text("ssh -L")  # so it has looked for the panel
+    assert_only_stills(lambda name: output(reopened, name))
+    reopened.set_viewport_size({"width": 1100, "height": 1500})
+    output(reopened, "hub")
+    reopened.screenshot(path="/tmp/lab/reopened.png")
+    reopened.close()
+
+
+def test_a_saved_notebook_exports_cleanly_and_asks_for_nothing(saved, profile):
+    from nbconvert import HTMLExporter
+
+    exported, requests = profile.open("about:blank"), []
+    exported.on("request", lambda request: requests.append(request.url))
+    # Left as they are, these two would fetch scripts from a public host.
+    exported.set_content(HTMLExporter(mathjax_url="", require_js_url="").from_filename(saved)[0])
+    cells = exported.locator(".jp-CodeCell")
+    assert_only_stills(lambda name: cells.nth(list(CELLS).index(name)).locator(".jp-OutputArea"))
+    exported.screenshot(path="/tmp/lab/export.png", full_page=True)
+    assert requests == []

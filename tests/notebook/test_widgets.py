@@ -151,6 +151,14 @@ def test_a_column_equals_the_same_request_alone_and_follows_its_controls(shapes)
     assert comparison.results[1:] == others
 
 
+def test_a_flat_list_of_choices_is_one_value_and_a_list_of_lists_varies(shapes):
+    flat = wb.compare(shapes, PICTURE, PROMPT, choices=["yes", "no", "maybe"])
+    assert [result.text in ("yes", "no", "maybe") for result in flat.results] == [True, True]
+    nested = wb.compare(shapes, PICTURE, PROMPT, choices=[["yes"], ["no"]])
+    assert [result.text for result in nested.results] == ["yes", "no"]
+    assert nested._repr_mimebundle_()["text/html"].count("<i>choices</i>") == 2
+
+
 def test_both_widgets_carry_a_still_in_which_text_stays_text(shapes):
     result = shapes.ask(PICTURE, HOSTILE, max_tokens=2)
     for widget in wb.explore(result), wb.compare(shapes, PICTURE, [HOSTILE, PROMPT], max_tokens=2):

@@ -26,13 +26,21 @@ _SLIDERS: dict[str, tuple[str, Any, list[Any]]] = {
     "max_tokens": ("Max tokens", 256, [2**n for n in range(11)]),
 }
 _STYLE = """<style>
-.wb-compare { max-width: 1040px; color: var(--jp-content-font-color1); }
+.wb-compare { max-width: 1240px; color: var(--jp-content-font-color1); }
+.wb-compare .wb-column { container-type: inline-size; }
 .wb-compare .widget-html-content { min-width: 0; line-height: 1.5; }
 .wb-compare .widget-label { width: 84px; text-align: start; }
 .wb-compare .widget-readout { min-width: 62px; text-align: end; }
 .wb-compare .widget-slider .slider-container { min-width: 40px; }
 .wb-compare .wb.wb > * { margin: 0; }
 .wb-compare .wb.wb figure { margin-bottom: 7px; }
+.wb-compare .wb-label i { font-style: normal; }
+@container (width < 230px) {
+  .wb-compare .widget-inline-hbox { flex-wrap: wrap; height: auto; line-height: 20px; }
+  .wb-compare .widget-readout { height: auto; margin-inline-start: auto; line-height: inherit; }
+  .wb-compare .widget-slider .slider-container, .wb-compare input { order: 1; flex-basis: 80%; }
+  .wb-compare .widget-slider .slider-container { margin-inline: 9px; }
+}
 </style>"""
 
 
@@ -43,9 +51,10 @@ class Comparison(Still, widgets.VBox):
         if not isinstance(llm, LLM):
             raise InputError(f"compare() takes an LLM first, not a {type(llm).__name__}: use wb.LLM(model).")
         items = list(from_question(media, "").media)  # read once, for every column and every change
-        self._columns = [Column(llm, items, settings) for settings in _by_column(arguments)]
+        columns, self._listed = _by_column(arguments)
+        self._columns = [Column(llm, items, settings, self._listed) for settings in columns]
         self._heading = grid.heading("", {"model": llm._runtime.family.checkpoint.name})
-        layout = {"grid_template_columns": "repeat(auto-fit, minmax(240px, 1fr))", "grid_gap": "16px 28px"}
+        layout = {"grid_template_columns": f"repeat({len(columns)}, minmax(140px, 1fr))", "grid_gap": "20px"}
         super().__init__(
             [
                 widgets.HTML(_STYLE + html.fragment(self._heading)),
@@ -63,8 +72,8 @@ class Comparison(Still, widgets.VBox):
 
     def _still(self) -> str:
         settings = [column.settings for column in self._columns]
-        varied = [name for name in settings[0] if any(s[name] != settings[0][name] for s in settings)]
-        shown = dict.fromkeys(["prompt", *varied])
+        moved = [name for name in _SLIDERS if any(own[name] != settings[0][name] for own in settings)]
+        shown = dict.fromkeys(["prompt", *self._listed, *moved])
         headings = [[(name, _label(name, own[name])) for name in shown] for own in settings]
         table = grid.answers(headings, [grid.Band((), [[column.tile] for column in self._columns])])
         return html.fragment(self._heading, table, grid.notes(["Run the cell for the live controls."]))
@@ -73,7 +82,8 @@ class Comparison(Still, widgets.VBox):
 class Column:
     """One request. It is asked again, with its answer streamed, whenever a control comes to rest."""
 
-    def __init__(self, llm: LLM, media: list[Any], settings: Mapping[str, Any]) -> None:
+    def __init__(self, llm: LLM, media: list[Any], settings: Mapping[str, Any], listed: list[str]) -> None:
+        """`listed` names the settings that were given a value for each column."""
         self._llm, self._media = llm, media
         self._given = {name: default for name, (_, default, _) in _SLIDERS.items()} | dict(settings)
         self._output = widgets.HTML(layout={"margin": "10px 2px 0"})
@@ -95,7 +105,9 @@ class Column:
             )
         for control in self.controls.values():
             control.observe(self._ask_again, "value")
-        self.view = widgets.VBox([*self.controls.values(), self._output], _dom_classes=["wb-column"])
+        fixed = [(name, _label(name, settings[name])) for name in listed if name not in self.controls]
+        labels = [widgets.HTML(html.fragment(grid._labels(fixed)))] if fixed else []
+        self.view = widgets.VBox([*self.controls.values(), *labels, self._output], _dom_classes=["wb-column"])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -128,11 +140,12 @@ class Column:
         self._output.value = html.fragment(grid._tile(tile))
 
 
-def _by_column(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
+def _by_column(arguments: Mapping[str, Any]) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each column's arguments, and the names of those that were lists."""
     lists = {
         name: value.tolist() if hasattr(value, "tolist") else list(value)
         for name, value in arguments.items()
-        if isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+        if _is_list(name, value)
     }
     counts = {len(values) for values in lists.values()} or {2}
     if len(counts) > 1 or not 2 <= min(counts) <= _MOST_COLUMNS:
@@ -141,12 +154,22 @@ def _by_column(arguments: Mapping[str, Any]) -> list[dict[str, Any]]:
             f"A list has one value for each of 2 to {_MOST_COLUMNS} columns, but {lengths}: "
             "match them, or use llm.sweep for every combination."
         )
-    return [{**arguments, **{name: lists[name][at] for name in lists}} for at in range(min(counts))]
+    columns = [{**arguments, **{name: lists[name][at] for name in lists}} for at in range(min(counts))]
+    return columns, list(lists)
+
+
+def _is_list(name: str, value: Any) -> bool:
+    if not isinstance(value, list | tuple | range) and not getattr(value, "ndim", 0):
+        return False
+    # As in a sweep, a flat list of choices is one value.
+    return name != "choices" or not all(isinstance(choice, str) for choice in value)
 
 
 def _label(name: str, value: Any) -> str:
     if value is None:
         return "default"
+    if isinstance(value, str) and name != "prompt" and (not value or value != value.strip()):
+        return repr(value)  # or an empty system prompt, or a newline to stop at, would not show
     if not isinstance(value, int | float) or isinstance(value, bool) or name == "seed":
         return str(value)
     if name == "max_pixels" and math.isqrt(int(value)) ** 2 == value:

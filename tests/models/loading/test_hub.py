@@ -4,6 +4,7 @@ import hashlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -99,6 +100,21 @@ def test_only_what_is_read_is_fetched_and_that_cache_works_offline(
     assert {path.name for path in tmp_path.glob("*/snapshots/*/*")} == {*METADATA, *needed}
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert weights() == expected
+
+
+def test_a_download_shows_its_progress_in_a_notebook_and_leaves_none(hub, monkeypatch):
+    pytest.importorskip("IPython")
+    outputs = []
+
+    def display(line, **_):
+        outputs.append(dict(line))
+        return SimpleNamespace(update=lambda line, output=outputs[-1], **_: output.update(line))
+
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(kernel=None))
+    monkeypatch.setattr("IPython.display.display", display)
+    hub.files |= SINGLE
+    assert weights() == [b"single"]
+    assert {output["text/plain"] for output in outputs} == {""}
 
 
 def test_a_cache_that_another_program_filled_works_offline(hub, monkeypatch):

@@ -9,6 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from decimal import Decimal
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ def own_settings(what: str, given: Mapping[str, Any], valid: Iterable[str], fore
 
 def check_int(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise InputError(f"{name}={value!r}: give a whole number{_range(low, high, False)}.")
+        raise InputError(f"{name}={value!r}: give a whole number{_range(value, low, high, False)}.")
     return int(value)
 
 
@@ -93,7 +94,7 @@ def check_number(
             exact = math.inf
         if math.isfinite(exact) and low <= exact <= high and not (above and exact == low):
             return exact
-    raise InputError(f"{name}={value!r}: give a finite number{_range(low, high, above)}.")
+    raise InputError(f"{name}={value!r}: give a finite number{_range(value, low, high, above)}.")
 
 
 def check_bool(name: str, value: object) -> bool:
@@ -102,13 +103,19 @@ def check_bool(name: str, value: object) -> bool:
     return value
 
 
-def _range(low: float, high: float, above: bool) -> str:
+def _range(value: object, low: float, high: float, above: bool) -> str:
+    """A limit of a million or more only keeps arithmetic safe, so it is named only to a value beyond it."""
+    given: Any = value if isinstance(value, Real) else 0
     bounds = []
-    if low > -math.inf:
-        bounds.append(f"{'above' if above else 'at least'} {low}")
-    if high < math.inf:
-        bounds.append(f"at most {high}")
+    if low > -(10**6) or given < low:
+        bounds.append(f"{'above' if above else 'at least'} {_plain(low)}")
+    if high < 10**6 or given > high:
+        bounds.append(f"at most {_plain(high)}")
     return f", {' and '.join(bounds)}" if bounds else ""
+
+
+def _plain(limit: float) -> str:
+    return f"{Decimal(str(limit)):,f}"
 
 
 def check_dict(name: str, value: object, wanted: str) -> Mapping[Any, Any]:

@@ -14,7 +14,7 @@ import pytest
 from tests.docs.pages import IMAGES, PAGES, ROOT, anchors, links, pictures, run_examples
 
 # Taken in a browser, so no example makes them.
-SCREENSHOTS = {"explorer.png", "panel.png", "panel-compare.png"}
+SCREENSHOTS = {"explorer.png", "panel.png", "panel-compare.png", "panel-probe.png", "panel-study.png"}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 PROGRAMS = ("chromium", "chromium-browser", "google-chrome")
-LOOPBACK = ("127.0.0.1", "localhost", "::1")
+LOOPBACK = ("127.0.0.1", "localhost", "::1", "hub.localhost", "colab.localhost")  # Chromium resolves them
 FLAGS = [
     "--disable-gpu",
     "--disable-quic",
@@ -21,9 +21,10 @@ FLAGS = [
     "--disable-component-update",
     "--disable-sync",
     # Routes do not see preconnects or the browser's own traffic, so no other name may resolve either.
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost, EXCLUDE *.localhost",
 ]
-TIMEOUT_MS = 25_000
+VIEWPORT = {"width": 1360, "height": 900}
+TIMEOUT_MS = 15_000
 
 
 def is_outside(url):
@@ -39,7 +40,7 @@ class Browser:
 
         self.outside = []  # addresses that a page asked for and did not get
         self.errors = []  # exceptions that a page's scripts did not catch
-        options.setdefault("viewport", {"width": 1360, "height": 900})
+        options.setdefault("viewport", VIEWPORT)
         self.context = chromium.new_context(service_workers="block", **options)
         self.context.set_default_timeout(TIMEOUT_MS)
         expect.set_options(timeout=TIMEOUT_MS)

@@ -4,9 +4,10 @@ import threading
 import pytest
 
 import workbench as wb
-from tests.support.browser import browser, chromium  # noqa: F401
+from tests.support.browser import Browser, browser, chromium  # noqa: F401
 from workbench.engine.runner import Runner
 from workbench.models.family import Family
+from workbench.runtime.run import Run
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,20 +30,59 @@ def panel(shapes, _keep_panel_folders_together):
         yield running
 
 
+@pytest.fixture(scope="module")
+def profile(chromium):  # noqa: F811
+    opened = Browser(chromium, permissions=["clipboard-read", "clipboard-write"])
+
+    # What the panel's content policy blocks never becomes a request, so it shows only here.
+    def note(message):
+        if message.type == "error" and "ERR_INTERNET_DISCONNECTED" not in message.text:  # a test's doing
+            opened.errors.append(message.text)
+
+    opened.context.on("console", note)
+    yield opened
+    opened.close()
+
+
 @pytest.fixture
-def visit(browser):  # noqa: F811
+def visit(profile):
     """Opens a tab. Afterwards, no page may have failed or asked for anything outside."""
     from tests.webui.screen import Screen
 
-    logged = []
-    browser.context.grant_permissions(["clipboard-read", "clipboard-write"])
-    # What the panel's content policy blocks never becomes a request, so it shows only here.
-    browser.context.on("console", lambda message: message.type == "error" and logged.append(message.text))
-    yield lambda panel: Screen(browser.open(panel.url))
-    failures = [
-        text for text in logged if "ERR_INTERNET_DISCONNECTED" not in text
-    ]  # which a test brought about
-    assert (browser.outside, browser.errors, failures) == ([], [], [])
+    before = profile.context.pages
+    yield lambda panel: Screen(profile.open(panel.url))
+    for page in set(profile.context.pages) - set(before):
+        page.close()
+    problems, profile.outside[:], profile.errors[:] = profile.outside + profile.errors, [], []
+    assert problems == []
+
+
+@pytest.fixture(scope="module")
+def _shared_screen(profile, panel):
+    from tests.webui.screen import Screen
+
+    return Screen(profile.open(panel.url))
+
+
+@pytest.fixture
+def screen(_shared_screen, visit):
+    """An empty tab. A module's tests share its page."""
+    _shared_screen.start_over()
+    return _shared_screen
+
+
+@pytest.fixture
+def prompts_run(monkeypatch):
+    """The prompt of each request that is prepared for the engine."""
+    prompts, prepare = [], Run.prepare
+
+    def recording(*args, **more):
+        run = prepare(*args, **more)
+        prompts.append(run.prompt)
+        return run
+
+    monkeypatch.setattr(Run, "prepare", recording)
+    return prompts
 
 
 class Brake:

@@ -12,11 +12,10 @@ from tests.webui.screen import Screen, assert_same_picture, expect
 HOSTILE = "<img src=x onerror=alert(1)> **bold** ${1+1} {{7}} `a` \\ \"'''</pre>"
 
 
-def test_upload_ask_click_a_word_and_compare(visit, panel, shapes, tmp_path):
+def test_upload_ask_click_a_word_and_compare(screen, shapes, tmp_path):
     picture, prompt, shape = find_task(3)
     picture.save(path := tmp_path / "scene.png")
     expected = shapes.ask(path, prompt)
-    screen = visit(panel)
     page = screen.page
 
     screen.attach(path)
@@ -64,9 +63,8 @@ def test_upload_ask_click_a_word_and_compare(visit, panel, shapes, tmp_path):
     assert names["a"].image_share == pytest.approx(share, abs=1e-5)
 
 
-def test_awkward_files_reach_our_loader_untouched(visit, panel, tmp_path):
+def test_awkward_files_reach_our_loader_untouched(screen, tmp_path):
     manifest = write_media(tmp_path)
-    screen = visit(panel)
     for name in "grey16.png", "plain.heic", "exif_6.jpg", "rotated_90.mp4":
         entry = manifest["files"][name]
         screen.attach(tmp_path / name)
@@ -97,14 +95,13 @@ def test_awkward_files_reach_our_loader_untouched(visit, panel, tmp_path):
             assert sent.read() == (tmp_path / name).read_bytes()
 
 
-def test_text_stays_text(visit, panel, shapes, tmp_path, monkeypatch):
+def test_text_stays_text(screen, shapes, tmp_path, monkeypatch):
     # The model cannot be made to write HTML, so one of its words is spelt that way.
     tokenizer = shapes._runtime.tokenizer
     spell = tokenizer.token_bytes
     monkeypatch.setattr(
         tokenizer, "token_bytes", lambda i: HOSTILE.encode() if spell(i) == b"green" else spell(i)
     )
-    screen = visit(panel)
     page = screen.page
 
     screen.press("What color is the square?")
@@ -136,8 +133,8 @@ def test_text_stays_text(visit, panel, shapes, tmp_path, monkeypatch):
     assert screen.run_copied()["messages"][-1]["content"][-1]["text"] == HOSTILE
 
 
-def test_stop_aborts_and_tabs_are_apart(visit, panel, shapes, slowed):
-    first, second = visit(panel), visit(panel)
+def test_stop_aborts_and_tabs_are_apart(screen, visit, panel, shapes, slowed):
+    first, second = screen, visit(panel)
     whole = shapes.ask(None, "Find the red circle.").text
     second.press("What color is the square?")
     second.ask("What color is the square?")
@@ -148,7 +145,7 @@ def test_stop_aborts_and_tabs_are_apart(visit, panel, shapes, slowed):
     second.press("Stop")
     second.press("New chat")
     expect(second.answers).to_have_count(0)
-    assert stats(shapes).running == 1
+    assert shapes._runtime.engine.stats().running == 1  # stats() would wait for the paused engine
     first.press("Stop")
     expect(first.page.locator(".facts")).to_contain_text("stopped")
     assert (stats(shapes).running, stats(shapes).pages_held) == (0, 0)

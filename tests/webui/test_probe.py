@@ -45,8 +45,8 @@ def distance(shown, expected):
     return np.abs(a - b).mean()
 
 
-def test_drag_cover_hide_map_reload_and_copy(visit, panel, shapes, scene):
-    screen, original = visit(panel), shapes.ask(PICTURE, COLOUR)
+def test_drag_cover_hide_map_reload_and_copy(screen, shapes, scene):
+    original = shapes.ask(PICTURE, COLOUR)
     expect(ProbeTab(screen).root).to_contain_text("Ask about a picture in Chat or Compare")
     screen.open_tab("Chat")
     screen.attach(scene)
@@ -72,7 +72,7 @@ def test_drag_cover_hide_map_reload_and_copy(visit, panel, shapes, scene):
 
     tab.press("Cover")
     for kind, other in ("attention", "saliency"), ("saliency", "attention"):
-        tab.press(kind)
+        tab.root.get_by_role("button", name=kind.title(), exact=True).click()
         expect(tab.root.get_by_text(f"{kind} for")).to_have_count(3)
         shown = tab.pictures()
         assert distance(shown[0], getattr(original, kind)().draw()) < 0.5
@@ -93,8 +93,8 @@ def test_drag_cover_hide_map_reload_and_copy(visit, panel, shapes, scene):
         assert names["edited_map"] == covered.saliency(0).draw()
 
 
-def test_touch_and_keys_on_the_first_of_several_pictures(visit, panel, shapes, scene, tmp_path):
-    screen, second = visit(panel), tmp_path / "<b>&amp;.png"
+def test_touch_and_keys_on_the_first_of_several_pictures(screen, shapes, scene, tmp_path):
+    second = tmp_path / "<b>&amp;.png"
     screen.page.set_viewport_size({"width": 420, "height": 900})
     Image.new("RGB", (90, 200), "white").save(second)
     screen.attach(scene)
@@ -130,8 +130,7 @@ def test_touch_and_keys_on_the_first_of_several_pictures(visit, panel, shapes, s
     expect(tab.answers).to_have_count(1)
 
 
-def test_refusals_a_stop_and_a_second_answer(visit, panel, shapes, scene, slowed):
-    screen = visit(panel)
+def test_refusals_a_stop_and_a_second_answer(screen, shapes, scene, slowed):
     screen.ask(COLOUR)
     expect(ProbeTab(screen).root).to_contain_text("This answer saw no picture")
     screen.open_tab("Chat")
@@ -166,8 +165,7 @@ def test_refusals_a_stop_and_a_second_answer(visit, panel, shapes, scene, slowed
     expect(tab.cards.nth(1)).to_contain_text("Region 20, 4, 250, 170")
 
 
-def test_a_video_and_a_model_with_no_token_grid(visit, panel, shapes, monkeypatch):
-    screen = visit(panel)
+def test_a_video_and_a_model_with_no_token_grid(screen, shapes, monkeypatch):
     screen.press("Which way does it move?")
     expect(screen.prompt).to_have_value("Which way does it move?")
     screen.ask("Which way does it move?")

@@ -37,8 +37,7 @@ def rows_of(table):
     return [row.locator("td").all_text_contents() for row in table.locator("tbody tr").all()]
 
 
-def test_a_study_from_upload_to_table(shapes, panel, visit, data, slowed, tmp_path):
-    screen = visit(panel)
+def test_a_study_from_upload_to_table(shapes, screen, data, slowed, tmp_path):
     page, results = screen.page, screen.page.locator("#wb-study-results")
     summary, cases = page.locator("#wb-study .summary"), results.locator(".cases tr")
     screen.open_tab("Study")
@@ -86,7 +85,8 @@ def test_a_study_from_upload_to_table(shapes, panel, visit, data, slowed, tmp_pa
     results.get_by_role("button", name="Worst cases").last.click()
     expect(cases).to_have_count(6)
     ranked = direct.df[direct.df["max_pixels"] == BUDGETS[1]].sort_values("iou", kind="stable")
-    assert cases.locator(".wb-side .wb-label:first-child b").all_text_contents() == list(ranked["media"])
+    names = [media.removeprefix("images/") for media in ranked["media"]]
+    assert cases.locator(".wb-side .wb-label:first-child b").all_text_contents() == names
     assert len(screen.pictures("#wb-study-results .cases img")) == 6
 
     with page.expect_download() as download:
@@ -101,10 +101,10 @@ def test_a_study_from_upload_to_table(shapes, panel, visit, data, slowed, tmp_pa
         assert stats(copied["llm"]).visuals_encoded == 0
     assert copied["s"].df["text"].tolist() == table["text"].tolist()
     shown = cases.locator(".wb-side .wb-label:first-child b").all_text_contents()
-    assert copied["cases"].df["media"].tolist() == shown
+    assert copied["cases"].df["media"].tolist() == [f"images/{name}" for name in shown]
 
 
-def test_a_saved_run_opens_and_its_text_stays_text(shapes, panel, visit, data, tmp_path):
+def test_a_saved_run_opens_and_its_text_stays_text(shapes, screen, data, tmp_path):
     (data / "images" / "1.png").write_bytes(b"no picture")
     rows = [{"image": f"{n}.png", "prompt": HOSTILE, "expected": HOSTILE} for n in range(2)]
     with pytest.warns(UserWarning):
@@ -116,7 +116,6 @@ def test_a_saved_run_opens_and_its_text_stays_text(shapes, panel, visit, data, t
             max_tokens=1,
             out=tmp_path / "<b>run",
         )
-    screen = visit(panel)
     page, results = screen.page, screen.page.locator("#wb-study-results")
     screen.open_tab("Study")
     page.get_by_label("Open a saved run").set_input_files(data)

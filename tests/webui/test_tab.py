@@ -85,10 +85,19 @@ def test_an_earlier_box_goes_back_in_as_it_came_out(shapes, tmp_path):
     )
 
 
-def test_the_script_repeats_a_drawn_seed_and_the_models_defaults(qwen_folder, tab):
-    with wb.LLM(qwen_folder, device="cpu", mm_processor_kwargs={"max_pixels": 84 * 84}) as llm:
+def test_the_script_repeats_a_drawn_seed_and_the_engines_settings(qwen_folder, tab):
+    settings = {
+        "mm_processor_kwargs": {"max_pixels": 84 * 84},
+        "hf_overrides": {"rms_norm_eps": 0.5},
+        "max_num_batched_tokens": 16,
+        "kernels": "reference",
+    }
+    with wb.LLM(qwen_folder, device="cpu", dtype="float32", **settings) as llm:
         answer = ask(tab, llm, "Line one\n'two' \"three\" \\", temperature="1.5", max_tokens="12")
-        again = run_script(llm, tab)["r"]
+        names = run_script(llm, tab)
+    again = names["r"]
+    with names["llm"] as copy:
+        assert copy._runtime.config == llm._runtime.config
     assert again.prompt_token_ids == answer.result.prompt_token_ids
     assert again.outputs[0].token_ids == answer.result.outputs[0].token_ids
 
@@ -157,7 +166,9 @@ def test_examples_of_a_tiled_model_differ_in_tiles(idefics_folder, tmp_path):
     [
         (" ", {}, "The prompt is empty"),
         ("Hi", {"max_pixels": "big"}, "Pixel budget is 'big'"),
-        ("Hi", {"max_pixels": "0"}, "Pixel budget is '0': give a finite number, at least 1"),
+        ("Hi", {"max_pixels": "0"}, r"Pixel budget is '0': give a finite number, at least 1\.$"),
+        ("Hi", {"temperature": "1e9"}, r"at least 0 and at most 1,000,000\.$"),
+        ("Hi", {"fps": "0"}, r"Video fps is '0': give a finite number, at least 0\.000001\.$"),
         ("Hi", {"temperature": "nan"}, "Temperature is 'nan'"),
         ("Hi", {"max_tokens": "1.5"}, "Max tokens is '1.5'"),
     ],

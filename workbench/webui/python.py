@@ -1,6 +1,7 @@
 """What the page shows, as a script. Every value goes through repr, so a user's text stays a string."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -51,22 +52,23 @@ def _map_lines(shown: WordAttention) -> list[str]:
 
 
 def _loading(runtime: Runtime) -> str:
-    """The arguments that an answer depends on."""
-    facts, checkpoint = runtime.describe(), runtime.family.checkpoint
-    cards = runtime.config.tensor_parallel_size
+    """Every engine setting that is not the default, with what "auto" and a branch's name came to."""
+    facts, checkpoint, config = runtime.describe(), runtime.family.checkpoint, runtime.config
     arguments = {
+        entry.name: value
+        for entry in fields(config)
+        if (value := getattr(config, entry.name)) != entry.default
+    }
+    arguments |= {
         "revision": facts.get("adapter_revision") if "base_model" in facts else facts["revision"],
-        "adapter": None if runtime.config.adapter is None else facts["adapter"],
-        "tokenizer": None if runtime.config.tokenizer is None else facts.get("tokenizer"),
-        "hf_overrides": checkpoint.overrides,
+        "adapter": None if config.adapter is None else facts["adapter"],
+        "tokenizer": None if config.tokenizer is None else facts.get("tokenizer"),
         "device": facts["device"],
         # Only "auto" stores weights in one type and computes in another.
         "dtype": facts["dtype"] if facts["dtype"] == facts["weights"] else None,
-        "kernels": "reference" if facts["kernels"] == "reference" else None,
-        "max_model_len": runtime.config.max_model_len,
-        "tensor_parallel_size": cards if cards > 1 else None,
-        "mm_processor_kwargs": runtime.prompts.defaults.given() or None,
     }
+    if facts["kernels"] == "reference":
+        arguments["kernels"] = "reference"
     is_folder = Path(checkpoint.name).expanduser() == checkpoint.folder
     model = str(checkpoint.folder.resolve()) if is_folder else checkpoint.name
     given = {name: value for name, value in arguments.items() if value is not None}

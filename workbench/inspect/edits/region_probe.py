@@ -126,7 +126,7 @@ class RegionProbe:
         ending = outcome.run.completions[0].finish_reason
         if outcome.edit is not None and ending != "abort":
             same = outcome.run.answer_ids == self.original.run.answer_ids
-            facts.append("The same answer" if same else "Another answer")
+            facts.append("The answer is the same" if same else "The answer changed")
         if ending != "stop":
             facts.append("Stopped" if ending == "abort" else "Cut off at the token limit")
         if outcome.logprob is not None:

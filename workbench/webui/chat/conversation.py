@@ -30,8 +30,15 @@ class Conversation(Section):
             with gr.Column(scale=6, min_width=360, elem_id="wb-talk"):
                 controls.html("transcript", _TRANSCRIPT)
                 with gr.Row(elem_id="wb-composer"):
-                    box = {"placeholder": "Ask about the picture", "container": False, "max_lines": 4}
-                    controls.text("chat.prompt", "Prompt", submit="chat.ask", taken=True, **box)
+                    controls.text(
+                        "chat.prompt",
+                        "Prompt",
+                        submit="chat.ask",
+                        taken=True,
+                        placeholder="Ask about the picture",
+                        container=False,
+                        max_lines=4,
+                    )
                     controls.button("Ask", "chat.ask", variant="primary")
                     controls.button("Stop", "chat.stop", variant="stop")
                     controls.button("New chat", "chat.clear")
@@ -46,16 +53,10 @@ class Conversation(Section):
     def draw(self, visit: Visit) -> dict[str, Markup]:
         tab = visit.tab
         draft, answers = tab.draft, list(tab.chat)
-        turn = Markup('<div class="turn{}">{}<div class="reply">{}</div></div>')
-        turns = [
-            turn.format(
-                " shown" * (answer is tab.shown), _question(tab, answer.question), _reply(tab, answer)
-            )
-            for answer in answers
-        ]
-        last = []
+        turns, last = [_turn(tab, answer) for answer in answers], []
         if draft is not None and draft.answer not in answers:
-            last.append(turn.format("", _question(tab, draft.question), views.writing(draft)))
+            turn = Markup('<div class="turn">{}<div class="reply">{}</div></div>')
+            last.append(turn.format(_question(tab, draft.question), views.writing(draft)))
         unanswered = Markup(
             '<div class="turn unanswered"><div class="asked"><p dir="auto">{0}</p></div><p class="aside">'
             'Not answered. <button data-action="chat.again" data-text="{0}">Ask again</button></p></div>'
@@ -153,13 +154,17 @@ def _question(tab: Tab, question: Question) -> Markup:
     return Markup('<div class="asked">{}<p dir="auto">{}</p></div>').format(views.join(files), question.text)
 
 
-def _reply(tab: Tab, answer: Answer) -> Markup:
+def _turn(tab: Tab, answer: Answer) -> Markup:
+    """A click anywhere but on a word brings back its pictures. The line of facts does so for the keyboard."""
     return Markup(
-        '<button class="boxes" data-action="chat.show" data-key="{0}" aria-label="Show the boxes">{1}'
-        '</button><div>{2}<button class="facts" data-action="chat.show" data-key="{0}" '
-        'title="Show what the model saw for this answer">{3}</button>{4}</div>'
+        '<div class="turn{}" data-action="chat.show" data-key="{}">{}<div class="reply">'
+        '<div class="boxes">{}</div><div>{}'
+        '<button class="facts" title="Show what the model saw for this answer">{}</button>{}'
+        "</div></div></div>"
     ).format(
+        " shown" * (answer is tab.shown),
         answer.key,
+        _question(tab, answer.question),
         answer.small_drawing,
         views.words(answer, tab.focus, "chat.look"),
         " · ".join(views.facts(answer)),

@@ -15,6 +15,8 @@ document.addEventListener("click", (event) => {
   const button = event.target.closest("[data-action], [id^='do-'], [data-copy], [data-cancel], [role='tab']");
   // The second click of a double click would land on whatever the first has put there.
   if (!button || event.detail > 1) return;
+  // Selecting an answer's text, or unfolding its reasoning, is no press of the turn around it.
+  if (button.matches(".turn") && (!getSelection().isCollapsed || event.target.closest("summary"))) return;
   const { action, cancel, ...data } = button.dataset;
   if (button.role === "tab") {
     wb.kept.openTab = button.textContent;

@@ -1,6 +1,5 @@
 // The fields belong to the browser. They are Gradio's, under "field-NAME", or any input with a name in a part.
 const INPUTS = ":is([id^='field-'] :is(input, textarea), [data-part] [name]):not([type='file'], button)";
-const restored = new WeakMap(); // the name under which each input was last given its text
 let writing = false;
 
 wb.nameOf = (input) => input.matches?.(INPUTS) && (input.closest("[id^='field-']")?.id.slice(6) ?? input.name);
@@ -39,12 +38,25 @@ wb.set = (name, text) => {
   for (const input of inputs()) if (wb.nameOf(input) === name) write(input, text);
 };
 
-// Give each input that has just appeared what was typed in its field before.
+// Gradio sets an input back to its first value a moment after it has built it, and no event tells of that.
+function watch(input) {
+  const property = input.type === "radio" ? "checked" : "value";
+  if (Object.hasOwn(input, property)) return;
+  const { get, set } = Object.getOwnPropertyDescriptor(Object.getPrototypeOf(input), property);
+  Object.defineProperty(input, property, {
+    get,
+    set(value) {
+      set.call(input, value);
+      if (!writing) queueMicrotask(wb.restoreFields);
+    },
+  });
+}
+
+// Give each input what was last typed in its field.
 wb.restoreFields = () => {
   for (const input of inputs()) {
     const name = wb.nameOf(input);
-    if (restored.get(input) === name && !input.options) continue;
-    restored.set(input, name);
+    if (name in wb.fields) watch(input);
     if (name in wb.kept.typed) write(input, wb.kept.typed[name]);
   }
 };

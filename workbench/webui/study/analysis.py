@@ -130,7 +130,7 @@ class Analysis:
         if row is None or not self.compared:
             return {}
         values = self.summary[self.compared].iloc[[row]].astype(object)
-        return values.where(values.notna(), None).to_dict("records")[0]  # type: ignore[return-value]
+        return values.where(values.notna(), None).to_dict("records")[0]
 
     def label(self, axis: str, value: Any) -> str:
         import pandas as pd

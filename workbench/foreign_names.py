@@ -154,7 +154,11 @@ ENGINE: Table = {
     **_refused("generation_config", "give SamplingParams with each call", "auto"),
     **_refused("override_generation_config", "give SamplingParams with each call", {}),
     **_refused("enable_lora max_loras max_lora_rank max_cpu_loras lora_dtype default_mm_loras", _LORA, False),
-    **_refused("quantization_config load_in_4bit load_in_8bit", "load a GPTQ, AWQ or FP8 checkpoint", False),
+    **_refused(
+        "quantization_config load_in_4bit load_in_8bit",
+        "use quantization='int8' or 'int4', or load a GPTQ, AWQ or FP8 checkpoint",
+        False,
+    ),
     **_refused("kv_cache_dtype", "the KV cache has the dtype of the arithmetic, so set dtype", "auto"),
     **_refused("cpu_offload_gb offload_group_size", "use a 4-bit checkpoint or tensor_parallel_size", 0),
     **_refused("pipeline_parallel_size decode_context_parallel_size", "use tensor_parallel_size", 1),

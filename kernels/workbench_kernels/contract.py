@@ -27,6 +27,7 @@ from torch import Tensor
 
 from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.integer import IntegerMatrix
 
 PAGE_SIZE = 16
 L2_EPS = 1e-6  # added to the sum of squares of a delta net's query or key
@@ -134,6 +135,8 @@ class Ops:
     sum_experts: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], Tensor]
     linear_fp8: Linear[Fp8Matrix]
     grouped_linear_fp8: Callable[[Tensor, Fp8Matrix, Tensor], Tensor]
+    linear_integer: Linear[IntegerMatrix]
+    grouped_linear_integer: Callable[[Tensor, IntegerMatrix, Tensor], Tensor]
 
 
 OP_NAMES = tuple(field.name for field in fields(Ops) if field.name != "choices")

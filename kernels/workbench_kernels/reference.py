@@ -13,6 +13,7 @@ from torch import Tensor
 from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
 from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.integer import IntegerMatrix
 from workbench_kernels.reference_delta import causal_conv as causal_conv
 from workbench_kernels.reference_delta import delta_rows as delta_rows
 from workbench_kernels.reference_delta import delta_rule as delta_rule
@@ -184,6 +185,19 @@ def linear_fp8(
     x: Tensor, weight: Fp8Matrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
 ) -> Tensor:
     """As `linear`. Each weight is scaled in float32 and rounded to x's dtype. x is never quantised."""
+    return _by_panel(x, weight, bias, out_dtype)
+
+
+def linear_integer(
+    x: Tensor, weight: IntegerMatrix, bias: Tensor | None, out_dtype: torch.dtype | None = None
+) -> Tensor:
+    """As `linear_fp8`, but a back end may first round x, as `integer.round_inputs` does."""
+    return _by_panel(x, weight, bias, out_dtype)
+
+
+def _by_panel(
+    x: Tensor, weight: Fp8Matrix | IntegerMatrix, bias: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
     out = x.new_empty(len(x), weight.shape[0], dtype=out_dtype)
     for panel in _panels(*weight.shape):
         rounded = weight.dequantize(panel).to(x.dtype)
@@ -216,8 +230,13 @@ def grouped_linear_fp8(x: Tensor, weight: Fp8Matrix, experts: Tensor) -> Tensor:
     return _by_expert(linear_fp8, x, weight, experts)
 
 
+def grouped_linear_integer(x: Tensor, weight: IntegerMatrix, experts: Tensor) -> Tensor:
+    """As `grouped_linear`, with the rounding that `linear_integer` allows."""
+    return _by_expert(linear_integer, x, weight, experts)
+
+
 def _by_expert(
-    product: Callable[..., Tensor], x: Tensor, weight: Tensor | Fp8Matrix, experts: Tensor
+    product: Callable[..., Tensor], x: Tensor, weight: Tensor | Fp8Matrix | IntegerMatrix, experts: Tensor
 ) -> Tensor:
     chosen = experts.flatten()
     out = x.new_empty(len(chosen), weight.shape[1])

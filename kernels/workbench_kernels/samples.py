@@ -11,6 +11,7 @@ from torch import Tensor
 from workbench_kernels.contract import PAGE_SIZE, Draws, PagedBatch, Segments
 from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.integer import GROUPS, IntegerMatrix
 
 Arguments = tuple[Any, ...]
 
@@ -107,8 +108,31 @@ class Samples:
         blocks = (-(-size // side) for size, side in zip(shape[-2:], block))
         return Fp8Matrix(codes.to(self.device), self.normal(*shape[:-2], *blocks).float() / 2048, block)
 
+    def integer(self, bits: int, *shape: int) -> IntegerMatrix:
+        (_, words), (_, groups), (_, scales) = IntegerMatrix.layout(bits, shape).values()
+        codes, groups_of = (
+            torch.randint(256, size, generator=self._generator, device="cpu", dtype=torch.uint8).to(
+                self.device
+            )
+            for size in ((*words[:-1], 4 * words[-1]), groups)
+        )
+        sizes = self.normal(*scales).float() / 2 ** (bits + 10)
+        return IntegerMatrix(codes.view(torch.int32), groups_of, sizes, bits, shape)
+
+    def on_grid(self, arguments: Arguments) -> Arguments:
+        """The arguments of a product with an `IntegerMatrix`, with inputs that rounding leaves as they are."""
+        x = arguments[0].mul_(32).round_().clamp_(-127, 127)
+        x[:, :: min(GROUPS.values())] = 127
+        return x.div_(32), *arguments[1:]
+
+    def linear_integer(
+        self, bits: int, tokens: int, outputs: int, inputs: int, bias: bool = True
+    ) -> Arguments:
+        x, weight = self.normal(tokens, inputs + 16)[:, :inputs], self.integer(bits, outputs, inputs)
+        return self.on_grid((x, weight, self.normal(outputs) if bias else None))
+
     def grouped_linear(
-        self, weight: Tensor | Fp8Matrix, tokens: int, count: int, own_rows: bool
+        self, weight: Tensor | Fp8Matrix | IntegerMatrix, tokens: int, count: int, own_rows: bool
     ) -> Arguments:
         experts, _, inputs = weight.shape
         chosen = torch.rand(tokens, experts, generator=self._generator, device="cpu").topk(count).indices

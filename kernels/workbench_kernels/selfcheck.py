@@ -12,6 +12,7 @@ from workbench_kernels import reference, reference_sampling
 from workbench_kernels.contract import OP_NAMES, Draws, Ops, PagedBatch, Segments
 from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.integer import GROUPS, IntegerMatrix
 from workbench_kernels.samples import Arguments, Samples
 
 
@@ -39,7 +40,7 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
     delta = Samples(samples.device, samples.dtype, 4, 2, 128)
     sequences = [(1, 1), (1, 9), (2, 7), (70, 70), (19, 150)]
 
-    def grouped(weight: Tensor | Fp8Matrix) -> list[Arguments]:
+    def grouped(weight: Tensor | Fp8Matrix | IntegerMatrix) -> list[Arguments]:
         return [samples.grouped_linear(weight, 1, 3, False), samples.grouped_linear(weight, 70, 3, True)]
 
     calls: dict[str, Callable[[], list[Arguments]]] = {
@@ -86,6 +87,14 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
             (normal(70, 384), samples.fp8(144, 384), normal(144)),
         ],
         "grouped_linear_fp8": lambda: grouped(samples.fp8(6, 144, 384)),
+        "linear_integer": lambda: [
+            samples.linear_integer(bits, tokens, 136, 272, bias=tokens > 1)
+            for bits in GROUPS
+            for tokens in (1, 70)
+        ],
+        "grouped_linear_integer": lambda: [
+            samples.on_grid(call) for bits in GROUPS for call in grouped(samples.integer(bits, 6, 136, 272))
+        ],
     }
     return calls[name]()
 
@@ -94,7 +103,7 @@ def on_cpu(value: Any, dtype: torch.dtype) -> Any:
     """A copy of an op's argument on the CPU, with floating tensors in `dtype`."""
     if isinstance(value, Tensor):
         return value.to("cpu", dtype if value.is_floating_point() else value.dtype, copy=True)
-    if isinstance(value, PagedBatch | Segments | Draws | Int4Matrix | Fp8Matrix):
+    if isinstance(value, PagedBatch | Segments | Draws | Int4Matrix | Fp8Matrix | IntegerMatrix):
         return replace(
             value, **{f.name: on_cpu(getattr(value, f.name), torch.float32) for f in fields(value)}
         )

@@ -1,4 +1,4 @@
-"""Arguments for the ops of delta nets, experts and FP8, which the CPU's kernels and Triton's both get."""
+"""Arguments for the ops of delta nets, experts, FP8 and integers, for the CPU's kernels and Triton's."""
 
 import torch
 
@@ -70,4 +70,13 @@ HYBRID_CASES = {
         lambda s: (s.normal(70, 176)[:, :160], s.fp8(40, 160, block=(3, 64)), s.normal(40)), SMALL,
     ),
     "linear_fp8-empty": (lambda s: (s.normal(0, 32), s.fp8(8, 32), None), SMALL),
+    "linear_integer-8-one-token": (lambda s: (*s.linear_integer(8, 1, 67, 200, False), torch.float32), SMALL),
+    "linear_integer-4-many-tokens": (lambda s: s.linear_integer(4, 19, 21, 75), SMALL),
+    "linear_integer-empty": (lambda s: s.linear_integer(4, 0, 8, 32), SMALL),
+    "grouped_linear_integer-8-decode": (
+        lambda s: s.on_grid(s.grouped_linear(s.integer(8, 9, 20, 75), 2, 3, False)), SMALL,
+    ),
+    "grouped_linear_integer-4-own-rows": (
+        lambda s: s.on_grid(s.grouped_linear(s.integer(4, 3, 20, 64), 9, 2, True)), SMALL,
+    ),
 }  # fmt: skip

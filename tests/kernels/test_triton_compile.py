@@ -17,6 +17,7 @@ from tests.kernels.triton_launches import card, loop_instructions, recorded_laun
 from workbench_kernels import PAGE_SIZE, Fp8Matrix, PagedBatch, select_ops  # noqa: E402
 from workbench_kernels.contract import Draws  # noqa: E402
 from workbench_kernels.int4 import Int4Matrix  # noqa: E402
+from workbench_kernels.integer import IntegerMatrix
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
@@ -101,6 +102,10 @@ def hybrid_step(dtype, tokens=4096, decodes=2, offset=0, capability=80, heads=16
     def fp8(*size):
         return Fp8Matrix(empty(*size, dtype=torch.uint8), wide(*size[:-2], size[-2] // 128, size[-1] // 128))
 
+    def integer(bits, *size):
+        tensors = (empty(*shape, dtype=kind) for kind, shape in IntegerMatrix.layout(bits, size).values())
+        return IntegerMatrix(*tensors, bits, size)
+
     wide, sequences = partial(empty, dtype=torch.float32), decodes + (tokens > decodes)
     batch = PagedBatch(ints(sequences, 64), ints(sequences + 1), ints(sequences), (), (), decodes)
     x, gates = empty(tokens, 2048), (*empty(tokens, 64).chunk(2, 1), wide(32), wide(32))
@@ -121,6 +126,8 @@ def hybrid_step(dtype, tokens=4096, decodes=2, offset=0, capability=80, heads=16
         ops.grouped_linear(x[:1], empty(256, 1024, 2048), chosen[:1])
         ops.grouped_linear(x, empty(256, 1024, 2048), chosen)
         ops.linear_fp8(x[:1], fp8(8192, 2048), None)
+        ops.linear_integer(x[:1], integer(4, 8192, 2048), None)
+        ops.grouped_linear_integer(x, integer(8, 256, 1024, 2048), chosen)
         out = ops.grouped_linear_fp8(empty(tokens * 8, 512), fp8(256, 2048, 512), chosen)
         ops.sum_experts(out, weights, x, x[:, :1])
     return launches

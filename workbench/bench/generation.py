@@ -1,6 +1,6 @@
 """First token, decoding and memory, beside other engines."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -26,6 +26,7 @@ from workbench.bench.table import Table
 from workbench.checks import check_names
 from workbench.errors import InputError
 from workbench.media import load_image
+from workbench.models.loading.quantization import ROUNDINGS
 
 BASELINES = ("transformers-float32", "transformers-bfloat16", "transformers-float16", "vllm")
 
@@ -87,17 +88,19 @@ def compare(
             f" The machine read {limits['bandwidth'] / 1e9:,.0f} GB/s and multiplied at "
             f"{limits['matmul'] / 1e9:,.0f} GFLOP/s."
         )
-    if against is None and facts["quantization"]:
+    if against is None and _is_packed(facts):
         table.notes.append(
             "transformers needs another package for 4-bit weights, so it runs only if --against names it."
         )
     return table
 
 
-def compare_packed(packed: str, plain: str, settings: Mapping[str, Any], options: Options) -> Table:
-    """Our engine on both sides: a 4-bit checkpoint, and one of the same shape in 16 bits."""
-    models = {"4 bits": packed, "16 bits": plain}
-    sides = [Side(name, True, OurEngine, model, options.settings(settings)) for name, model in models.items()]
+def compare_widths(models: Mapping[str, tuple[str, Mapping[str, Any]]], options: Options) -> Table:
+    """Our engine on both sides. Each has a name, a model and settings, and the second is the base."""
+    sides = [
+        Side(name, True, OurEngine, model, options.settings(settings))
+        for name, (model, settings) in models.items()
+    ]
     with closing_all(sides):
         facts, workload, picture_tokens = _prepare(sides[0], options)
         _measure(sides, workload, options.rounds, _on_card(facts), limits=False)
@@ -115,7 +118,7 @@ def default_baselines(facts: Mapping[str, Any], quick: bool) -> list[str]:
         dtypes = ["float32"] if quick else ["float32", "bfloat16"]
     else:
         dtypes = [facts["dtype"]]
-    names = [] if facts["quantization"] else [f"transformers-{dtype}" for dtype in dtypes]
+    names = [] if _is_packed(facts) else [f"transformers-{dtype}" for dtype in dtypes]
     return names + (["vllm"] if _on_card(facts) and not quick and find_spec("vllm") else [])
 
 
@@ -133,14 +136,26 @@ def _measure(
 
     A CPU's speed drifts, so the sides take turns. On a card, each side has all the memory to itself.
     """
+
+    def works(turn: int) -> Iterator[Work]:
+        """The untimed round compiles kernels, and on a card grows the KV cache."""
+        if turn or card:
+            return workload.works(_photo(), turn)
+        return workload.shortened().works(_photo().resize((112, 112)), 0)
+
     probed = None
     for group in [[side] for side in sides] if card else [list(sides)]:
         with closing_all(group):
-            take_turns(group, workload, _photo(), rounds, card)
+            take_turns(group, works, rounds)
             if limits and sides[0] in group:
                 probed = sides[0].run(Work("the machine's rates", "limits", ()))
     check_same_prompts(sides)
     return probed
+
+
+def _is_packed(facts: Mapping[str, Any]) -> bool:
+    """Whether the checkpoint itself is quantised."""
+    return facts["quantization"] not in (None, *ROUNDINGS)
 
 
 def _on_card(facts: Mapping[str, Any]) -> bool:

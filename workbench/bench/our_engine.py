@@ -132,10 +132,9 @@ class OurEngine:
         family, plan = self.runtime.family, self.llm.plan(picture, question, **self.media)
         spec, tower, tokens = family.spec, family.tower_spec, plan.prompt_tokens
         ranks = self.runtime.config.tensor_parallel_size
-        model = cast(Model, self.runtime.engine.call(lambda runner: runner.model)).model
-        step_bytes = (
-            ranks * sum(p.nbytes for p in model.layers.parameters()) + model.embed_tokens.weight.nbytes
-        )
+        whole = cast(Model, self.runtime.engine.call(lambda runner: runner.model))
+        model, head = whole.model, whole.tied_head or whole.lm_head or whole.model.embed_tokens
+        step_bytes = sum(p.nbytes for part in [head, *[model.layers] * ranks] for p in part.parameters())
         patches = plan.tokens * tower.merge**2
         per_patch = tower.width * (4 * tower.width + 2 * tower.mlp_width + 2 * patches)
         attention = spec.head_dim * (2 * spec.width * (spec.heads + spec.kv_heads) + spec.heads * tokens)

@@ -15,7 +15,7 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
     cases = workload.cases
 
     def row(label: str, work: str, figure: str, per: float | None = None) -> list[Cell]:
-        return _row(label, [side.figure(work, figure) for side in sides], per)
+        return compared(label, [side.figure(work, figure) for side in sides], per)
 
     def our_cells(work: str, figure: str) -> list[Cell]:
         return [side.figure(work, figure) if side.ours else None for side in sides]
@@ -26,10 +26,10 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
     if "first-token" in cases:
         # The others have no cache, so a second question costs them what the first did.
         second = [side.figure("second question" if side.ours else "first token", "seconds") for side in sides]
-        found += [row(FIRST_TOKEN, "first token", "seconds"), _row(SECOND_QUESTION, second)]
+        found += [row(FIRST_TOKEN, "first token", "seconds"), compared(SECOND_QUESTION, second)]
     # vLLM takes most of the card whatever it needs, and in another process.
     peaks = [side.peak_bytes / 2**30 if side.peak_bytes and side.name != "vllm" else None for side in sides]
-    found += [_row("Peak memory, loading included (GiB)", peaks), *rates.values()]
+    found += [compared("Peak memory, loading included (GiB)", peaks), *rates.values()]
     if "long-context" in cases:
         found.append(row(f"First token after {workload.long_tokens:,} tokens (s)", "long context", "first"))
     if "staggered" in cases:
@@ -37,7 +37,7 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
         found += [row(f"Staggered pictures, first token, {p} (s)", "staggered", p) for p in ("p50", "p95")]
     for label, work, *_ in decodes:
         times = [1000 * cell if isinstance(cell, float) else cell for cell in our_cells(work, "host")]
-        found.append(_row(f"Host time per step: {label.lower()} (ms)", times))
+        found.append(compared(f"Host time per step: {label.lower()} (ms)", times))
     if "attention-map" in cases:
         maps, answers = our_cells("attention map", "map"), our_cells("attention map", "answer")
         percents = [
@@ -47,8 +47,8 @@ def rows(sides: Sequence[Side], workload: Workload) -> list[list[Cell]]:
         # A short max_model_len cuts the answer.
         tokens = sides[0].figure("attention map", "tokens")
         length = int(tokens) if isinstance(tokens, int | float) else workload.map_tokens
-        found.append(_row("Attention map (s)", maps))
-        found.append(_row(f"Attention map, share of a {length}-token answer's time (%)", percents))
+        found.append(compared("Attention map (s)", maps))
+        found.append(compared(f"Attention map, share of a {length}-token answer's time (%)", percents))
     return found
 
 
@@ -88,9 +88,11 @@ def notes(sides: Sequence[Side], workload: Workload, rounds: int, picture_tokens
     return [" ".join(method), *reasons]
 
 
-def _row(label: str, costs: Sequence[Cell], per: float | None = None) -> list[Cell]:
+def compared(label: str, costs: Sequence[Cell], per: float | None = None, digits: int = 1) -> list[Cell]:
     """Each side's cost, or `per` over it, and the second side's cost over the first's."""
     shown = [per / cost if per and isinstance(cost, float) else cost for cost in costs]
     ours, base = [*costs, None][:2]
-    ratio = f"{base / ours:.1f}x" if isinstance(ours, float) and isinstance(base, float) and ours else ""
+    ratio = (
+        f"{base / ours:.{digits}f}x" if isinstance(ours, float) and isinstance(base, float) and ours else ""
+    )
     return [label, *shown, ratio]

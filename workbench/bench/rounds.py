@@ -2,16 +2,15 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from statistics import median
 from typing import Any
 
 import torch
-from PIL.Image import Image
 
-from workbench.bench.cases import Figures, Work, Workload
+from workbench.bench.cases import Figures, Work
 from workbench.bench.isolation import DoesNotFitError, Isolated, ProcessDiedError
 from workbench.bench.table import DOES_NOT_FIT, FAILED
 from workbench.errors import EngineError
@@ -69,16 +68,12 @@ class Side:
             self._process = None
 
 
-def take_turns(sides: Sequence[Side], workload: Workload, photo: Image, rounds: int, card: bool) -> None:
-    """Leaves the sides running. The untimed round 0 compiles kernels, and on a card grows the KV cache."""
+def take_turns(sides: Sequence[Side], works: Callable[[int], Iterable[Work]], rounds: int) -> None:
+    """Leaves the sides running. `works` gives each round's, and round 0 is not timed."""
     for turn in range(rounds + 1):
         stage = f"Round {turn} of {rounds}" if turn else "Warming up"
         print(f"{stage}: {', '.join(side.name for side in sides)}", file=sys.stderr)
-        short = not turn and not card
-        works = (
-            workload.shortened().works(photo.resize((112, 112)), 0) if short else workload.works(photo, turn)
-        )
-        for work in works:
+        for work in works(turn):
             for side in sides:
                 figures = side.run(work)
                 if not figures:

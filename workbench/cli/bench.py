@@ -1,4 +1,4 @@
-"""Measure speed and memory beside transformers, and vLLM where it is installed.
+"""Measure speed and memory beside transformers, vLLM or llama.cpp.
 
 Run it with nothing else running. Only ratios within one run mean much.
 """
@@ -16,7 +16,8 @@ from workbench.checks import check_int
 from workbench.cli import flags
 from workbench.errors import InputError
 
-_SUITES = ("generation", "int4", "preprocessing", "scaling", "server", "sweep")
+_SUITES = ("generation", "int4", "llama.cpp", "preprocessing", "quantization", "scaling", "server", "sweep")
+_WITH_CASES = ("generation", "int4", "quantization")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--quick", action="store_true", help="every case and batch, in one round with shorter prompts"
     )
-    parser.add_argument("--rounds", type=int, help="turns in generation, int4 and preprocessing (default: 3)")
+    parser.add_argument("--rounds", type=int, help="how often each side is timed (default: 3)")
     parser.add_argument("--steps", type=int, default=16, help="decode steps to time (default: 16)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of Markdown")
     flags.add_flags(parser, "engine", flags.MODEL_FLAGS)
@@ -60,15 +61,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from workbench.doctor.environment import hardware
 
-    if args.rounds is not None and args.suite not in ("generation", "int4", "preprocessing"):
+    if args.rounds is not None and args.suite in ("scaling", "server", "sweep"):
         raise InputError(f"The {args.suite} suite runs once: leave out --rounds.")
     args.rounds = (1 if args.quick else 3) if args.rounds is None else check_int("--rounds", args.rounds, 1)
     check_int("--steps", args.steps, 1)
     if args.against is not None and args.suite != "generation":
         raise InputError(f"--against applies to the generation suite: leave it out for {args.suite}.")
     for flag in "cases", "batches", "quick":
-        if getattr(args, flag) and args.suite not in ("generation", "int4"):
-            raise InputError(f"--{flag} applies to generation and int4: leave it out for {args.suite}.")
+        suites = (*_WITH_CASES, "llama.cpp") if flag == "batches" else _WITH_CASES
+        if getattr(args, flag) and args.suite not in suites:
+            raise InputError(f"--{flag} applies to {', '.join(suites)}: leave it out for {args.suite}.")
     for batch in args.batches or ():
         check_int("--batches", batch, 1)
     if args.batches and args.cases and not {"decode", "sampling", "all"} & set(args.cases):
@@ -82,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace, scratch: Path) -> Table:
-    from workbench.bench import generation, preprocessing, scaling, sweeping
+    from workbench.bench import generation, llama_cpp, preprocessing, scaling, sweeping
     from workbench.models.loading.checkpoint import LAPTOP_MODEL
 
     settings, model = flags.given(args, flags.MODEL_FLAGS), args.model
@@ -106,9 +108,22 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
             raise InputError(f"{shape} has no 4-bit form here: give the int4 suite another --shape.")
         plain = shape.removesuffix(shapes.PACKED)
         small, large = (str(shapes.write_checkpoint(n, scratch)) for n in (plain + shapes.PACKED, plain))
-        return generation.compare_packed(small, large, settings, options)
+        return generation.compare_widths({"4 bits": (small, settings), "16 bits": (large, settings)}, options)
+    if args.suite == "llama.cpp":
+        if model:
+            raise InputError("The llama.cpp suite writes its own weights: give --shape, not --model.")
+        batches = sorted(set(args.batches or cases.CPU_BATCHES))
+        return llama_cpp.compare(shape, scratch, settings, batches, args.rounds, args.steps)
+    if args.suite == "quantization" and args.quantization not in ("int8", "int4"):
+        raise InputError("The quantization suite needs --quantization int8 or --quantization int4.")
     generation.check_rivals(args.against or ())  # before gigabytes of weights are written
     model = model or str(shapes.write_checkpoint(shape, scratch))
+    if args.suite == "quantization":
+        sides = {
+            args.quantization: (model, settings),
+            "Unrounded": (model, settings | {"quantization": None}),
+        }
+        return generation.compare_widths(sides, options)
     if args.suite == "scaling":
         return scaling.measure(model, settings, args.steps)
     if args.suite == "server":

@@ -87,7 +87,9 @@ class EngineConfig:
     )
     tensor_parallel_size: int = setting(1, whole(1), "how many cards, or CPU processes, share the decoder")
     quantization: str | None = setting(
-        None, choice("gptq", "awq", "fp8"), "gptq, awq or fp8; detected from the checkpoint"
+        None,
+        choice("int8", "int4", "gptq", "awq", "fp8"),
+        "int8 or int4 round the weights for speed, and change answers; gptq, awq and fp8 are detected",
     )
     kernels: str = setting(
         "auto", choice("auto", "reference", "triton", what="kernel set"), "auto, reference or triton"

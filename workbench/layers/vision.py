@@ -55,6 +55,7 @@ def in_float32(state: VisionPass, device: torch.device) -> VisionPass:
         linear=with_wide_bias(plain.linear),
         linear_int4=with_wide_bias(plain.linear_int4),
         linear_fp8=with_wide_bias(plain.linear_fp8),
+        linear_integer=with_wide_bias(plain.linear_integer),
     )
     return replace(state, ops=ops, dtype=torch.float32)
 

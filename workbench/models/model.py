@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
+from workbench.layers.quantized.linear_integer import TiedHead
 from workbench.layers.rotary import Angles, Rotary
 from workbench.layers.state import LayerState
 from workbench.layers.step import Step
@@ -29,6 +30,7 @@ class Model(nn.Module):
         self.visual = visual
         self.model = Decoder(kinds, spec, shard)
         self.lm_head = None if spec.tied else Linear(spec.width, spec.vocab_size, bias=False)
+        self.tied_head: TiedHead | None = None
 
     def held(self) -> dict[str, nn.Module]:
         """The modules that this rank needs, by path. The rest stay on the meta device."""
@@ -58,6 +60,8 @@ class Model(nn.Module):
 
     def logits(self, hidden: Tensor, ops: Ops) -> Tensor:
         # The sums are never rounded to half precision: bfloat16's steps between 16 and 32 are 0.125.
+        if self.tied_head is not None:
+            return self.tied_head(hidden, ops, self.model.embed_tokens.weight)
         if self.lm_head is None:
             return ops.linear(hidden, self.model.embed_tokens.weight, None, torch.float32)
         return self.lm_head(hidden, ops, torch.float32)

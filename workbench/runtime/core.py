@@ -28,7 +28,7 @@ from workbench.errors import EngineError, InputError
 from workbench.media import MediaOptions
 from workbench.models.loading.assembly import open_checkpoint
 from workbench.models.loading.loader import load_class, load_model, load_ops, parse_dtype, settle_dtype
-from workbench.models.loading.quantization import read_scheme
+from workbench.models.loading.quantization import ROUNDINGS, read_scheme
 from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
@@ -60,6 +60,12 @@ class Runtime:
         spec = family.spec
         config.context(spec)
         self.scheme = read_scheme(family.checkpoint, config.quantization)
+        self.rounding = ROUNDINGS.get(config.quantization or "")
+        if self.rounding and isinstance(family, TransformersFamily):
+            raise InputError(
+                f"quantization={config.quantization!r} is for our own families, but this model runs as "
+                f"{family.title}: leave quantization out."
+            )
         for name in defaults.given().keys() - set().union(*family.media_settings.values()):
             raise InputError(f"{name} has no effect in {family.title}: remove it from mm_processor_kwargs.")
         defaults = defaults.over(MediaOptions(**from_media_io_kwargs(config.media_io_kwargs)))
@@ -94,13 +100,16 @@ class Runtime:
         threads = max(1, torch.get_num_threads() // len(devices))
         places, kernels = zip(self.shards[1:], devices[1:]), self.config.kernels
         return Workers(
-            [WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads) for shard, card in places]
+            [
+                WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads, self.rounding)
+                for shard, card in places
+            ]
         )
 
     def _load_model(self, dtype: torch.dtype | None) -> Model | ClassModel:
         family, device, kernels = self.family, self.device, self.config.kernels
         if not isinstance(family, TransformersFamily):
-            own, self.precision = load_model(family, dtype, device, self.shards[0])
+            own, self.precision = load_model(family, dtype, device, self.shards[0], self.rounding)
             self.ops = load_ops(own, self.precision.compute, device, kernels)
             return own
         model, self.precision = load_class(family, dtype, device)
@@ -169,7 +178,7 @@ class Runtime:
             "device": str(self.device),
             "dtype": str(self.precision.compute).removeprefix("torch."),
             "weights": str(self.precision.weights).removeprefix("torch."),
-            "quantization": self.scheme.method if self.scheme else None,
+            "quantization": self.scheme.method if self.scheme else self.config.quantization,
             "tensor_parallel_size": len(self.shards),
             "kernels": "+".join(sorted({choice.backend for choice in self.ops.choices.values()})),
             "max_model_len": self.capacity.context,

@@ -95,7 +95,7 @@ class Explanation(str):
 def explain(runtime: Runtime) -> Explanation:
     facts = runtime.describe()
     method = facts["quantization"]
-    packed = f"{8 if method == 'fp8' else 4}-bit {method} and " if method else ""
+    packed = f"{8 if method in ('fp8', 'int8') else 4}-bit {method} and " if method else ""
     lines = [
         f"{facts['model']} on {facts['device']}: {runtime.weight_bytes / 2**20:,.0f} MiB of "
         f"{packed}{facts['weights']} weights, computing in {facts['dtype']}, "
@@ -105,7 +105,7 @@ def explain(runtime: Runtime) -> Explanation:
         merged = facts["weights"] == "float32" and not packed
         lines.append(f"Adapter: {facts['adapter']}, {'merged into' if merged else 'kept beside'} the weights")
     lines += runtime.family.notes()
-    lines += [f"  {op:<17} {choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
+    lines += [f"  {op:<22} {choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
     if len(shards := runtime.shards) > 1:
         shares = {
             "heads": [shard.heads.size for shard in shards],

@@ -17,11 +17,16 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
     from workbench_kernels.cpu import attention, delta, experts, rowwise, sampling, target
-    from workbench_kernels.cpu.matmul import grouped, linear, linear_int4
+    from workbench_kernels.cpu.matmul import grouped, linear, linear_int4, linear_integer
 
     choice = Choice("cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with float32 sums")
     # Logits are float32 whatever the activations are.
     served: Offer = {"penalise": (sampling.penalise, choice), "draw": (sampling.draw, choice)}
+    rounding = Choice(
+        "cpu", f"Numba kernels on {32 * target.LANES}-bit vectors, with inputs rounded to integers"
+    )
+    served["linear_integer"] = linear_integer.linear_integer, rounding
+    served["grouped_linear_integer"] = linear_integer.grouped_linear_integer, rounding
     if dtype != torch.float32:
         return served | {
             "linear": (linear.half_linear, choice),

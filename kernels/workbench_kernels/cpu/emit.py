@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from workbench_kernels.cpu.target import CONVERTS_FLOAT16, LANES
+from workbench_kernels.cpu.target import CONVERTS_FLOAT16, HAS_PAIR_PRODUCTS, LANES
 
 Value = Any  # an llvmlite value
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
@@ -59,7 +59,7 @@ class Emitter:
         limit = self.splat(self.builder.trunc(self.smaller(count, I64(LANES)), I32))
         return self.builder.icmp_signed("<", INTS(list(range(LANES))), limit)
 
-    def load_as(self, kind: ir.VectorType, address: Value, mask: Value = None) -> Value:
+    def load_as(self, kind: ir.Type, address: Value, mask: Value = None) -> Value:
         """Lanes outside the mask are zero."""
         pointer = self.pointer(address, kind)
         if mask is None:
@@ -97,6 +97,13 @@ class Emitter:
         """Ask for a cache line. Any address is safe."""
         read, all_levels, data = I32(0), I32(3), I32(1)
         self.call("llvm.prefetch.p0", ir.VoidType(), self.pointer(address, I32), read, all_levels, data)
+
+    def in_turn(self, value: Value) -> Value:
+        """`value`, computed before any later one. LLVM would regroup integer sums until they spill."""
+        if not HAS_PAIR_PRODUCTS:
+            return value
+        empty = ir.FunctionType(value.type, [value.type])
+        return self.builder.asm(empty, "", "=v,0" if LANES == 16 else "=x,0", [value], side_effect=True)
 
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.call(f"llvm.fmuladd.v{LANES}f32", FLOATS, a, b, c)

@@ -19,6 +19,9 @@ IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4  # float32 values in a register
 REGISTERS = 16 if IS_X86 and LANES < 16 else 32
 HAS_AVX2 = "+avx2" in _FEATURES
+# x86's products of bytes and of 16-bit integers, and VNNI's, at the width of our vectors.
+HAS_PAIR_PRODUCTS = "+avx512bw" in _FEATURES if LANES == 16 else HAS_AVX2
+HAS_VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES
 CONVERTS_FLOAT16 = not IS_X86 or "+f16c" in _FEATURES
 
 _HERE = Path(__file__).parent

@@ -54,7 +54,9 @@ _SERVED: dict[str, tuple[Callable[..., Any], str]] = {
     "route": (experts.route, "every token in one launch, with no sort"),
     "grouped_linear": (grouped.grouped_linear, "reads only the chosen experts"),
     "sum_experts": (experts.sum_experts, "the chosen and the shared experts in one pass"),
-    "linear_fp8": (grouped.linear_fp8, "widened in registers"),
+    "linear_fp8": (grouped.linear, "widened in registers"),
+    "linear_integer": (grouped.linear, "widened in registers; the inputs are not rounded"),
+    "grouped_linear_integer": (grouped.grouped_linear, "reads only the chosen experts, widened in registers"),
     "grouped_linear_fp8": (grouped.grouped_linear, "reads only the chosen experts, widened in registers"),
 }
 _TILED = (
@@ -65,6 +67,8 @@ _TILED = (
     "grouped_linear",
     "linear_fp8",
     "grouped_linear_fp8",
+    "linear_integer",
+    "grouped_linear_integer",
 )
 _SDPA_PREFILL = (
     "split-KV decode; prefill by torch's float16 SDPA, as Triton uses no tensor cores on this card"

@@ -18,7 +18,7 @@ from workbench.layers.quantized.int4_formats import Scheme
 from workbench.layers.weights.parameter import allocate
 from workbench.models.family import Family
 from workbench.models.loading.loader import DTYPES, Precision, expected_precision, lacks_bfloat16
-from workbench.models.loading.quantization import Quantization, use_quantized
+from workbench.models.loading.quantization import GATES, ROUNDINGS, Quantization, use_quantized, use_rounded
 from workbench.models.model import Model
 from workbench.models.shards import Shard, plan_shards
 from workbench.models.transformers.family import TransformersFamily
@@ -26,7 +26,6 @@ from workbench.models.transformers.family import TransformersFamily
 # Without max_model_len the context shrinks to the room that there is, but less than this is of no use.
 _LEAST_CONTEXT = 1024
 _USUAL_INT4 = Scheme("gptq", 128)
-_USUALLY_FLOAT = (".gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 _RANK_COUNTS = (2, 4, 8, 16)
 
 
@@ -94,6 +93,8 @@ class LoadPlan:
         model = Model(spec, self.family.build_tower(), list(kinds), shard)
         if self.scheme is not None:
             use_quantized(model, self.scheme, _is_usually_packed)
+        elif rounding := ROUNDINGS.get(self.config.quantization or ""):
+            use_rounded(model, rounding, self.device)
         for module in model.held().values():
             allocate(module, torch.device("meta"), precision.weights, precision.compute)
         repeats = zip(model.model.layers, kinds.values())
@@ -102,7 +103,7 @@ class LoadPlan:
 
 
 def _is_usually_packed(stem: str) -> bool:
-    return stem.startswith("model.layers.") and not stem.endswith(_USUALLY_FLOAT)
+    return stem.startswith("model.layers.") and not stem.endswith(GATES)
 
 
 def check_fit(load: LoadPlan, free: int, total: int) -> None:
@@ -127,6 +128,11 @@ def _remedies(load: LoadPlan, free: int, total: int) -> Iterator[str]:
     releases = {"": load}
     if load.scheme is None and load.family.loads_int4:
         releases["a 4-bit release (GPTQ-Int4 or AWQ)"] = replace(load, scheme=_USUAL_INT4)
+    if load.scheme is None and not isinstance(load.family, TransformersFamily):
+        for method in ROUNDINGS:
+            if (option := load.changed(quantization=method)).fits(free, total):
+                yield f"quantization={method!r}, at {_size(option.need.total)}"
+                break
     for release, option in releases.items():
         if option.fits(free, total):
             yield f"{release}, at {_size(option.need.total)}"

@@ -18,6 +18,7 @@ import torch
 
 from workbench.engine.parallel.group import Group, LostContactError
 from workbench.errors import EngineError
+from workbench.layers.quantized.linear_integer import Rounding
 from workbench.models.loading.checkpoint import Checkpoint
 from workbench.models.shards import Shard
 
@@ -35,6 +36,7 @@ class WorkerSetup:
     kernels: str
     memory_share: float
     threads: int
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,11 @@ def _notes(run: Run) -> list[str]:
     notes = []
     if any(not isinstance(tap, Capture) for tap in run.taps):
         notes.append("This result was edited inside the model, and the reference was not.")
+    if rounding := run.runtime.rounding:
+        notes.append(
+            f"quantization={rounding.method!r} rounds the weights, and the reference's were not rounded. "
+            "So the errors show what the rounding changed."
+        )
     default, used = run.runtime.default_params().repetition_penalty, run.params.repetition_penalty
     if default != used:
         notes.append(

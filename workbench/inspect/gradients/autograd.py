@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from workbench_kernels import Ops, select_ops
 from workbench_kernels.fp8 import Fp8Matrix
 from workbench_kernels.int4 import Int4Matrix
+from workbench_kernels.integer import IntegerMatrix
 
-Matrix = Tensor | Int4Matrix | Fp8Matrix
+Matrix = Tensor | Int4Matrix | Fp8Matrix | IntegerMatrix
 
 # Weights are widened to float32 this many at a time, and never kept.
 PANEL_WEIGHTS = 1 << 22
@@ -40,12 +41,14 @@ def differentiable_ops(engine_ops: Ops, device: torch.device, dtype: torch.dtype
         linear=product("linear"),
         linear_int4=product("linear_int4"),
         linear_fp8=partial(_linear, None),
+        linear_integer=product("linear_integer"),
         grouped_linear=_grouped_linear,
+        grouped_linear_integer=_grouped_linear,
         grouped_linear_fp8=_grouped_linear,
     )
 
 
-def _grouped_linear(x: Tensor, weight: Tensor | Fp8Matrix, experts: Tensor) -> Tensor:
+def _grouped_linear(x: Tensor, weight: Tensor | Fp8Matrix | IntegerMatrix, experts: Tensor) -> Tensor:
     chosen, order = experts.flatten().sort(stable=True)
     used, counts = chosen.unique_consecutive(return_counts=True)
     inputs = x[order // (len(chosen) // len(x))].split(counts.tolist())
@@ -92,11 +95,10 @@ def _panels(weight: Matrix) -> Iterator[tuple[slice, Tensor]]:
         rows = slice(start, start + height)
         if isinstance(weight, Tensor):
             yield rows, weight[rows].float()
+        elif isinstance(weight, Int4Matrix):
+            yield rows, weight[rows].dequantize()
         else:
-            yield (
-                rows,
-                weight.dequantize(rows) if isinstance(weight, Fp8Matrix) else weight[rows].dequantize(),
-            )
+            yield rows, weight.dequantize(rows)
 
 
 class Watch(torch.autograd.Function):

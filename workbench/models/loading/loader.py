@@ -9,12 +9,13 @@ import torch
 
 from workbench.errors import InputError, unknown_name
 from workbench.layers.quantized.linear_fp8 import SCALES, Fp8Scheme
+from workbench.layers.quantized.linear_integer import Rounding
 from workbench.layers.weights.loading import WeightLoader, weight_loaders_of
 from workbench.layers.weights.parameter import allocate
 from workbench.models.family import Family
 from workbench.models.loading.adapting import attach_updates, take_apart
 from workbench.models.loading.checkpoint import Checkpoint
-from workbench.models.loading.quantization import Quantization, read_scheme, use_quantized
+from workbench.models.loading.quantization import Quantization, read_scheme, use_quantized, use_rounded
 from workbench.models.loading.weights import Stored, check_weights, fill_weights, list_weights
 from workbench.models.model import Model
 from workbench.models.shards import Shard
@@ -66,7 +67,11 @@ def lacks_bfloat16(device: torch.device) -> bool:
 
 
 def load_model(
-    family: Family, dtype: torch.dtype | None, device: torch.device, shard: Shard | None = None
+    family: Family,
+    dtype: torch.dtype | None,
+    device: torch.device,
+    shard: Shard | None = None,
+    rounding: Rounding | None = None,
 ) -> tuple[Model, Precision]:
     """The whole model, or one rank's part of it. Only that part of each stored tensor is read."""
     scheme = read_scheme(family.checkpoint)
@@ -74,6 +79,8 @@ def load_model(
     family.checkpoint.fetch_weights()
     stored = family.stored_tensors()
     model = build_model(family, stored, scheme, shard)
+    if rounding is not None:
+        use_rounded(model, rounding, device)
     loaders = weight_loaders_of(model)
     fillers = _filler_biases(stored, loaders)
     stored = {name: tensor for name, tensor in stored.items() if name not in fillers}
@@ -96,6 +103,8 @@ def load_model(
     for name in [name for name in wanted if name.endswith(".g_idx")]:
         loaders[name].fill(wanted.pop(name).read())  # first, as it says how its qweight is to be repacked
     fill_weights(wanted, loaders)
+    if model.tied_head is not None and model.shard.rank == 0:
+        model.tied_head.fill(model.model.embed_tokens.weight)
     if family.lora is not None:
         attach_updates(model, family.lora, apart)
     return model, precision

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from workbench.errors import InputError
@@ -10,11 +11,16 @@ from workbench.layers.linear import GroupedLinear, Linear
 from workbench.layers.quantized.int4_formats import Scheme
 from workbench.layers.quantized.linear_fp8 import Fp8GroupedLinear, Fp8Linear, Fp8Scheme
 from workbench.layers.quantized.linear_int4 import Int4Linear
+from workbench.layers.quantized.linear_integer import IntegerGroupedLinear, IntegerLinear, Rounding, TiedHead
 from workbench.models.loading.checkpoint import Checkpoint
+from workbench.models.model import Model
 from workbench_kernels.fp8 import BLOCK_WIDTHS
 from workbench_kernels.int4 import BLOCK
 
 Quantization = Scheme | Fp8Scheme
+ROUNDINGS = {"int8": Rounding(8), "int4": Rounding(4)}
+# Routers and a delta net's gates are tiny, and an error in one changes all that it steers.
+GATES = (".gate", ".shared_expert_gate", ".in_proj_a", ".in_proj_b")
 METHODS = ("gptq", "awq")
 # Each layout that can be read, and what it adds to a stored zero.
 _LAYOUTS = {"gptq": {"gptq": 1, "gptq_v2": 0}, "awq": {"gemm": 0}}
@@ -24,13 +30,34 @@ def read_scheme(checkpoint: Checkpoint, asked: str | None = None) -> Quantizatio
     """None for an unquantised checkpoint. `asked` is the caller's `quantization`, which must agree."""
     config = checkpoint.text_config.get("quantization_config") or checkpoint.config.get("quantization_config")
     scheme = _parse(checkpoint.name, config) if config else None
-    if asked is not None and (scheme is None or scheme.method != asked):
+    if asked in ROUNDINGS:
+        if scheme is not None:
+            raise InputError(
+                f"quantization={asked!r} rounds a checkpoint of 16 or 32 bits, but {checkpoint.name!r} is "
+                f"already quantised with {scheme.method}: leave quantization out, or load the plain release."
+            )
+    elif asked is not None and (scheme is None or scheme.method != asked):
         found = f"quantised with {scheme.method}" if scheme else "not quantised"
         raise InputError(
-            f"quantization={asked!r}, but {checkpoint.name!r} is {found}, and weights are never converted: "
-            f"leave quantization out, or load a release made with {asked}."
+            f"quantization={asked!r}, but {checkpoint.name!r} is {found}, and only 'int8' and 'int4' convert "
+            f"weights: leave quantization out, or load a release made with {asked}."
         )
     return scheme
+
+
+def use_rounded(model: Model, rounding: Rounding, device: torch.device) -> None:
+    """Replace the projections that are to be rounded as they load. docs/quantization.md gives the reasons."""
+    on_cpu = device.type == "cpu"
+    for path, module in list(model.named_modules()):
+        if not isinstance(module, Linear | GroupedLinear) or (path.startswith("visual.") and not on_cpu):
+            continue
+        reads_pixels = isinstance(module, Linear) and len(module.stored_inputs) > 1
+        if not reads_pixels and not any(stem.endswith(GATES) for stem, _, _ in module.stems(path)):
+            packed = IntegerLinear if isinstance(module, Linear) else IntegerGroupedLinear
+            model.set_submodule(path, packed(module, rounding.bits if path.startswith("model.") else 8))
+    if model.lm_head is None:
+        head = Linear(model.spec.width, model.spec.vocab_size, bias=False)
+        model.tied_head = TiedHead(head, rounding.bits if on_cpu else 8)
 
 
 def use_quantized(model: nn.Module, scheme: Quantization, is_packed: Callable[[str], bool]) -> None:

@@ -79,9 +79,9 @@ def _other_model(saved: Record, header: Record) -> str | None:
         adapter = f" with the adapter {was['adapter']!r}" if "adapter" in was else ""
         return f"of the model {was['name']!r}{adapter}, as it was before its files changed"
     before, after = {**was, "capture": saved.get("capture", [])}, {**now, "capture": header["capture"]}
-    for name in "dtype", "weights", "mm_processor_kwargs", "capture":
-        if before[name] != after[name]:
-            return f"with {name}={before[name]}, not {after[name]}"
+    for name in "dtype", "weights", "quantization", "mm_processor_kwargs", "capture":
+        if before.get(name) != after[name]:
+            return f"with {name}={before.get(name)}, not {after[name]}"
     return None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba.core import cgutils
+from numba.extending import register_jitable
 from torch import Tensor
 
 from workbench_kernels.cpu.checks import address, packed, refusal, row_view
@@ -29,9 +30,35 @@ from workbench_kernels.fp8 import Fp8Matrix
 _TASK_BYTES = 1 << 18  # of weights, which stay in the second-level cache while the expert's rows pass by
 _AHEAD = 2048  # bytes
 _PANEL_TOKENS = 24  # from here on, `panels` is quicker for FP8
+NO_EXPERT, BAD_EXPERT = -1, -2
 
 # For each row of a tile, the address of its inputs and that of its results.
 _new_table = stack_floats(4 * DOT_ROWS)
+
+
+@register_jitable
+def expert_of(chosen: int, rows: int, experts: int, place: int, check: bool) -> int:
+    """The expert that the tasks at `place` serve. With `check`, every row's choice is checked."""
+    for row in range(rows if chosen and check else 0):
+        if not 0 <= read_int32(chosen, row) < experts:
+            return BAD_EXPERT
+    if rows >= experts:
+        return place
+    # The places then go by row, and an expert is served by the first row that chose it.
+    expert = read_int32(chosen, place)
+    for row in range(place):
+        if read_int32(chosen, row) == expert:
+            return NO_EXPERT
+    return expert if 0 <= expert < experts else BAD_EXPERT
+
+
+def choices_of(x: Tensor, experts: Tensor | None, count: int) -> tuple[int, int, int]:
+    """The address of the choices, the result's rows, and the number of experts. A dense product has one."""
+    if experts is None:
+        return 0, len(x), 1
+    if len(x) not in (experts.numel(), len(experts)):
+        raise refusal("x", x, f"{len(experts)} or {experts.numel()} rows")
+    return address("experts", experts, experts.shape, torch.int32), experts.numel(), count
 
 
 def _gathered_tile(dtype: str) -> Any:
@@ -74,18 +101,10 @@ def _kernel_for(dtype: str) -> Kernel:
         out, x, x_stride, repeats, bias, chosen, rows, experts, outputs, inputs, columns = arguments[0][:11]
         weight, scales, height, width = arguments[0][11:]
         stripes = -(-outputs // columns)
-        expert, left = task // stripes, task % stripes * columns
+        expert, left = expert_of(chosen, rows, experts, task // stripes, task == 0), task % stripes * columns
+        if expert < 0:
+            return expert == BAD_EXPERT
         right = min(left + columns, outputs)
-        for row in range(rows if chosen and task == 0 else 0):
-            if not 0 <= read_int32(chosen, row) < experts:
-                return 1
-        if rows < experts:  # The tasks then go by row, and an expert is served by the first that chose it.
-            leader, expert = expert, read_int32(chosen, expert)
-            for row in range(leader):
-                if read_int32(chosen, row) == expert:
-                    return 0
-            if not 0 <= expert < experts:
-                return 1
         weight += size * expert * outputs * inputs
         scales += 4 * expert * -(-outputs // height) * -(-inputs // width)
         # Memory serves a few long streams best, so a tile's columns lie `gap` apart.
@@ -126,12 +145,7 @@ def _multiply(
     x: Tensor, stored: Tensor, weight: tuple[int, int, int, int], bias: int, experts: Tensor | None
 ) -> Tensor:
     (tokens, inputs), outputs = x.shape, stored.shape[-2]
-    rows, chosen, count = tokens, 0, 1
-    if experts is not None:
-        rows, count = experts.numel(), stored.shape[0]
-        chosen = address("experts", experts, experts.shape, torch.int32)
-        if tokens not in (rows, experts.shape[0]):
-            raise refusal("x", x, f"{experts.shape[0]} or {rows} rows")
+    chosen, rows, count = choices_of(x, experts, len(stored))
     out = x.new_empty(rows, outputs)
     if rows and outputs:
         columns = even_share(outputs, _TASK_BYTES // (inputs * stored.itemsize + 1) + 1, 4 * DOT_COLUMNS)

@@ -106,11 +106,6 @@ def _splitter(group: int) -> Any:
     return split
 
 
-def _in_turn(emit: Emitter, value: Value) -> Value:
-    """`value`, computed before any later one. This is an empty instruction that LLVM may not move."""
-    return emit.builder.asm(ir.FunctionType(value.type, [value.type]), "", "=x,0", [value], side_effect=True)
-
-
 def _add_group(emit: Emitter, group: int, x: Value, columns: list[Column], totals: list[Value]) -> None:
     """Each register of digits meets all the columns before the next is loaded, or they would be spilled."""
     b, registers = emit.builder, (emit.offset(x, index, _BYTES) for index in count())
@@ -122,7 +117,7 @@ def _add_group(emit: Emitter, group: int, x: Value, columns: list[Column], total
             for place in range(len(_PLACES)):
                 digits = emit.load_as(_CHARS, next(registers))
                 for codes, found in zip(nibbles, sums):
-                    found[place] = _in_turn(emit, b.add(found[place], _pair_products(emit, codes, digits)))
+                    found[place] = emit.in_turn(b.add(found[place], _pair_products(emit, codes, digits)))
     x_sums, unit = emit.load(next(registers)), emit.load(next(registers))
     for (_, zero, scale), found, total in zip(columns, sums, totals):
         centred = emit.fma(load_negated_zero(emit, zero), x_sums, _lane_sums(emit, found))

@@ -1,0 +1,126 @@
+"""quantization="int8" and "int4"."""
+
+from functools import cache
+
+import pytest
+import torch
+
+import workbench as wb
+from tests.support.cases import texture
+from tests.support.families import BUILDERS
+from workbench.errors import InputError
+from workbench.layers.linear import Linear
+from workbench.layers.quantized.linear_integer import IntegerLinear
+from workbench.layers.weights.parameter import allocate
+from workbench.layers.weights.shard_range import ShardRange
+from workbench.samples.scenes import Shape, render
+
+SCENE = render(
+    [Shape("red", "circle", (0.1, 0.15, 0.4, 0.45)), Shape("blue", "square", (0.55, 0.55, 0.85, 0.85))],
+    224,
+    224,
+)
+FIND = "Find the red circle."
+
+
+@pytest.fixture(scope="module")
+def shapes():
+    return cache(lambda quantization: wb.LLM("shapes", device="cpu", quantization=quantization))
+
+
+def rounded(weight, bits, rows=None, columns=None):
+    layer = IntegerLinear(Linear(columns or weight.shape[1], rows or len(weight), bias=False), bits)
+    allocate(layer, torch.device("cpu"), torch.bfloat16, torch.float32)
+    layer.weight_loaders("w")["w.weight"].fill(weight)
+    return layer.matrix.dequantize()
+
+
+def plain(weight, bits, size):
+    """To the nearest of equal steps from a group's lowest weight to its highest."""
+    groups = weight.reshape(-1, size)
+    low, step = groups.amin(1, True), (groups.amax(1, True) - groups.amin(1, True)) / (2**bits - 1)
+    return (((groups - low) / step).round() * step + low).view(weight.shape)
+
+
+@pytest.mark.parametrize(("bits", "size", "most"), [(4, 32, 0.9), (8, 64, 1.05)])
+def test_the_error_is_no_more_than_that_of_plain_rounding(bits, size, most):
+    torch.manual_seed(0)
+    weight = torch.distributions.StudentT(5).sample((300, 2048)) * torch.logspace(-6, 3, 300)[:, None]
+    ours, theirs = (
+        (found - weight).square().sum(1) for found in (rounded(weight, bits), plain(weight, bits, size))
+    )
+    assert (ours / theirs).mean() < most
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_zeros_constants_and_groups_of_one_sign_survive(bits):
+    weight = torch.linspace(1, 2, 128).repeat(5, 1)
+    weight[0], weight[1], weight[2], weight[3, :64] = 0, -3, -weight[2], 0
+    found = rounded(weight, bits)
+    assert not found[weight == 0].any()
+    assert ((found - weight).abs().amax(1) <= weight.abs().amax(1) / 2**bits).all()
+
+
+def test_a_shard_holds_its_own_rows_and_columns_and_zeros_past_the_end():
+    weight = torch.randn(21, 100, generator=torch.Generator().manual_seed(0))
+    found = rounded(weight, 8, ShardRange(5, 24, 21), ShardRange(30, 104, 100))
+    torch.testing.assert_close(
+        found, torch.nn.functional.pad(weight[5:, 30:], (0, 4, 0, 3)), atol=0.02, rtol=0
+    )
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_every_family_stays_near_its_unrounded_logprobs(name, tmp_path):
+    """The reference ops compute the same from the same integers, with no rounding of inputs."""
+    folder, ask = BUILDERS[name](tmp_path), {"max_tokens": 3, "ignore_eos": True}
+    with wb.LLM(folder, device="cpu") as llm:
+        base = llm.ask(texture(120, 90), "What is this?", **ask)
+        exact = base.activations("resid_post", layer=0)
+    errors = {}
+    for quantization in "int8", "int4":
+        with wb.LLM(folder, device="cpu", quantization=quantization) as llm:
+            found = llm.ask(texture(120, 90), "What is this?", **ask).activations("resid_post", layer=0)
+            errors[quantization] = float((found - exact)[:-3].norm() / exact[:-3].norm())
+    assert 0 < errors["int8"] < 0.03 and errors["int8"] < errors["int4"] < 0.3
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_the_shapes_model_keeps_its_box_and_says_how_it_ran(shapes, quantization):
+    base, r = (shapes(q).ask(SCENE, FIND) for q in (None, quantization))
+    assert r.boxes[0].xyxy == pytest.approx(base.boxes[0].xyxy, abs=2)
+    assert (base.settings["quantization"], r.settings["quantization"]) == (None, quantization)
+    assert f"quantization: None against {quantization!r}" in str(wb.diff(base, r))
+    assert f"{quantization[-1]}-bit {quantization}" in shapes(quantization).explain()
+    assert "Step replay: on" in shapes(quantization).explain()
+
+
+def test_maps_gradients_and_edits_work_on_rounded_weights(shapes):
+    base, r = (shapes(q).ask(SCENE, "What color is the square?") for q in (None, "int8"))
+    assert r.text == base.text == "blue"
+    assert torch.as_tensor(r.attention().grid).argmax() == torch.as_tensor(base.attention().grid).argmax()
+    ours, exact = (result.gradients("pixels", against="red").flatten() for result in (r, base))
+    assert torch.cosine_similarity(ours, exact, 0) > 0.99
+    blind = shapes("int4").ask(SCENE, "What color is the square?", edits=[wb.occlude((110, 110, 200, 200))])
+    assert blind.text != "blue"
+
+
+def test_a_tied_4_bit_head_gives_exact_logits_for_the_likely_tokens(shapes):
+    runtime = shapes("int4")._runtime
+    model = runtime.engine.call(lambda runner: runner.model)
+    hidden = torch.randn(5, model.spec.width, generator=torch.Generator().manual_seed(0))
+    exact, found = hidden @ model.model.embed_tokens.weight.float().T, model.logits(hidden, runtime.ops)
+    likely = exact.topk(5).indices
+    torch.testing.assert_close(found.gather(1, likely), exact.gather(1, likely), atol=1e-5, rtol=1e-5)
+    assert 0.01 < (found - exact).norm() / exact.norm() < 0.1
+
+
+def test_a_run_is_not_resumed_at_another_width(shapes, tmp_path):
+    shapes("int8").sweep(media=SCENE, prompt=FIND, out=tmp_path / "run")
+    with pytest.raises(InputError, match="with quantization=int8, not None"):
+        shapes(None).sweep(media=SCENE, prompt=FIND, out=tmp_path / "run")
+
+
+def test_what_cannot_be_rounded_is_refused():
+    packed = {"quantization_config": {"quant_method": "awq"}}
+    with pytest.raises(InputError, match="already quantised with awq"):
+        wb.LLM("shapes", quantization="int4", hf_overrides=packed)

@@ -112,6 +112,7 @@ class Ops:
     layer_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     silu_and_mul: Callable[[Tensor], Tensor]
     quick_gelu: Callable[[Tensor], Tensor]
+    gelu: Callable[[Tensor, bool], Tensor]
     rotary: Callable[[Tensor, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     write_kv: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], None]
     paged_attention: Callable[[Tensor, Tensor, Tensor, PagedBatch, float], Tensor]
@@ -121,6 +122,7 @@ class Ops:
     linear_int4: Linear[Int4Matrix]
     penalise: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
     draw: Callable[[Tensor, Draws, Tensor], Tensor]
+    log_softmax: Callable[[Tensor], Tensor]
     choices: Mapping[str, Choice]
     # Only some models use the rest. They name them to `select_ops`, so that no other pays to check them.
     sigmoid_mul: Callable[[Tensor, Tensor], Tensor]
@@ -137,7 +139,9 @@ class Ops:
     grouped_linear_fp8: Callable[[Tensor, Fp8Matrix, Tensor], Tensor]
     linear_integer: Linear[IntegerMatrix]
     grouped_linear_integer: Callable[[Tensor, IntegerMatrix, Tensor], Tensor]
+    # Whether a token's results are promised the same bits, whatever else a call holds and however it is cut.
+    batch_invariant: bool = False
 
 
-OP_NAMES = tuple(field.name for field in fields(Ops) if field.name != "choices")
+OP_NAMES = tuple(field.name for field in fields(Ops) if field.name not in ("choices", "batch_invariant"))
 EXTRA_OPS = OP_NAMES[OP_NAMES.index("sigmoid_mul") :]

@@ -73,6 +73,16 @@ def quick_gelu(x: Tensor) -> Tensor:
     return (wide * torch.sigmoid(1.702 * wide)).to(x.dtype)
 
 
+def gelu(x: Tensor, tanh: bool) -> Tensor:
+    """x: [tokens, width]. With `tanh`, the usual approximation."""
+    return F.gelu(x, approximate="tanh" if tanh else "none")
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    """float32 [rows, vocabulary], whatever the compute dtype."""
+    return logits.log_softmax(-1)
+
+
 def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Turn channel i with channel i + half, for i below half. Channels from 2 * half on are copied.
 

@@ -56,6 +56,8 @@ def _calls(name: str, samples: Samples) -> list[Arguments]:
         "layer_norm": lambda: [(normal(5, 1280), normal(1280), normal(1280), 1e-6)],
         "silu_and_mul": lambda: [(normal(5, 2 * 1296),)],
         "quick_gelu": lambda: [(normal(5, 1296),)],
+        "gelu": lambda: [(2 * normal(5, 1296), tanh) for tanh in (False, True)],
+        "log_softmax": lambda: [samples.draw(4499)[:1]],
         "rotary": lambda: [samples.rotary(5), vision.rotary(5), samples.rotary(5, min(64, samples.head_dim))],
         "write_kv": lambda: [samples.write_kv(19)],
         "paged_attention": lambda: [samples.paged_attention([(1, 1), (1, 531), (19, 19), (23, 150)])],

@@ -167,7 +167,7 @@ def test_nan_logits_give_a_valid_id_and_a_nan_logprob(ops):
     rows = logits(8, 40)
     rows[::2], rows[1::2, 9] = torch.nan, torch.nan
     for order in MIXED, MIXED[::-1]:
-        summary = summarise(rows, sample(ops, rows, [job(**settings) for settings in order]), 0)
+        summary = summarise(rows, sample(ops, rows, [job(**settings) for settings in order]), 0, ops)
         assert ((summary[:, 0] >= 0) & (summary[:, 0] < 40)).all() and summary[:, 1].isnan().all()
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.kernels.triton_cases import CASES, run_case
+from tests.kernels.triton_cases import CASES, run_case, wants_invariance
 from workbench_kernels import select_ops
 from workbench_kernels.contract import EXTRA_OPS, OP_NAMES
 
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 CUDA = torch.device("cuda")
 DTYPES = ["bfloat16", "float16", "float32"]
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "gelu", "log_softmax"}
 
 
 def served_by(ops, backend):
@@ -36,7 +36,8 @@ def test_on_a_card(dtype, name, device):
     # With no self-check, the reference cannot stand in for a faulty kernel.
     device, dtype = torch.device(device), getattr(torch, dtype)
     kernels = "triton" if device.type == "cuda" else "reference"
-    run_case(name, select_ops(device, dtype, kernels, self_check=False), device, dtype)
+    ops = select_ops(device, dtype, kernels, self_check=False, batch_invariant=wants_invariance(name))
+    run_case(name, ops, device, dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

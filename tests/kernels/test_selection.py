@@ -17,7 +17,7 @@ from workbench_kernels.cpu.tape import Tape
 from workbench_kernels.selfcheck import check_ops
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
-TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention"}
+TRITON_OPS = set(OP_NAMES) - {"linear", "varlen_attention", "gelu", "log_softmax"}
 
 
 def served_by(ops, backend):
@@ -112,7 +112,7 @@ def select_small(dtype=torch.float32, head_dim=32):
 
 @pytest.mark.filterwarnings("error")
 def test_a_cpu_is_checked_once_for_each_build_dtype_and_head_size(checks, monkeypatch, tmp_path):
-    assert served_by(select_small(), "cpu") == set(OP_NAMES) - {"attention_rows"}
+    assert served_by(select_small(), "cpu") == set(OP_NAMES) - {"attention_rows", "log_softmax"}
     [record] = (tmp_path / "cache").iterdir()
     record.write_bytes(b"\xff damaged")
     assert select_small() == select_small() and checks.call_count == 1
@@ -138,7 +138,8 @@ def test_a_cpu_swaps_out_the_op_that_fails_at_every_start(checks, monkeypatch):
     for _ in range(2):
         with pytest.warns(RuntimeWarning, match="cpu kernel for draw failed its self-check"):
             ops = select_small()
-        assert ops.draw is reference.draw and served_by(ops, "reference") == {"draw", "attention_rows"}
+        assert ops.draw is reference.draw
+        assert served_by(ops, "reference") == {"draw", "attention_rows", "log_softmax"}
 
 
 @pytest.mark.parametrize("folder", [Mock(side_effect=RuntimeError("nowhere")), lambda: Path(__file__)])

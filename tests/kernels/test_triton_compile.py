@@ -14,7 +14,7 @@ triton = pytest.importorskip("triton")
 
 import workbench_kernels.triton  # noqa: E402
 from tests.kernels.triton_launches import card, loop_instructions, recorded_launches, resources  # noqa: E402
-from workbench_kernels import PAGE_SIZE, Fp8Matrix, PagedBatch, select_ops  # noqa: E402
+from workbench_kernels import PAGE_SIZE, Fp8Matrix, PagedBatch, Segments, select_ops  # noqa: E402
 from workbench_kernels.contract import Draws  # noqa: E402
 from workbench_kernels.int4 import Int4Matrix  # noqa: E402
 from workbench_kernels.integer import IntegerMatrix
@@ -22,7 +22,7 @@ from workbench_kernels.integer import IntegerMatrix
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 MATMUL_KERNELS = {"prefill_kernel", "decode_kernel", "scores_kernel", "int4_product_kernel"}
-MATMUL_KERNELS |= {"delta_chunk_kernel", "grouped_product_kernel"}
+MATMUL_KERNELS |= {"delta_chunk_kernel", "grouped_product_kernel", "segment_kernel"}
 
 
 @dataclass(frozen=True)
@@ -133,6 +133,24 @@ def hybrid_step(dtype, tokens=4096, decodes=2, offset=0, capability=80, heads=16
     return launches
 
 
+def invariant_step(dtype, tokens=300, decodes=2, capability=80):
+    """The launches that `batch_invariant=True` adds or changes, at Qwen2-VL-2B's shapes."""
+    with card(capability):
+        ops = select_ops(torch.device("cuda"), dtype, self_check=False, batch_invariant=True)
+    empty = partial(torch.empty, dtype=dtype, device="meta")
+    ints, sequences = partial(empty, dtype=torch.int32), decodes + (tokens > decodes)
+    batch = PagedBatch(ints(sequences, 64), ints(sequences + 1), ints(sequences), (), (), decodes)
+    x, zeros = empty(tokens, 1536), empty(1536, 12, dtype=torch.uint8)
+    with recorded_launches() as launches:
+        ops.linear(x, empty(2048, 1536), empty(2048))
+        ops.linear_int4(x, Int4Matrix(empty(1536, 768, dtype=torch.uint8), zeros, zeros.float()), x[0])
+        ops.paged_attention(empty(tokens, 12, 128), *empty(2, 4096, 2, PAGE_SIZE, 128), batch, 0.1)
+        ops.varlen_attention(*empty(3, tokens, 16, 80), Segments(ints(2), (tokens,)), 0.1)
+        ops.gelu(x, tokens > 1)
+        ops.log_softmax(empty(sequences, VOCABULARY, dtype=torch.float32))
+    return launches
+
+
 @cache
 def distinct_launches(capability):
     usual = torch.float16 if capability == 75 else torch.bfloat16
@@ -141,7 +159,7 @@ def distinct_launches(capability):
     # Other dtypes and head sizes change the tiles of the matmul kernels, and little in the rest.
     for shape, dtype in [(QWEN_2B, torch.float32), (QWEN_2B, torch.float16), (SMOLVLM, usual)]:
         launches += [launch for launch in on_card(shape, dtype) if launch.kernel.__name__ in MATMUL_KERNELS]
-    launches += hybrid_step(usual, capability=capability)
+    launches += hybrid_step(usual, capability=capability) + invariant_step(usual, capability=capability)
     if capability == 89:  # Of the cards that are likely to run these in float32, it has least shared memory.
         launches += [one for one in hybrid_step(torch.float32) if one.kernel.__name__ in MATMUL_KERNELS]
     return list({launch.signature(): launch for launch in launches}.values())
@@ -254,7 +272,17 @@ def test_no_length_or_head_count_recompiles_a_hybrid_model():
         assert [launch.kernel.__name__ for launch in launches if launch.signature() not in known] == []
 
 
+def test_batch_invariance_runs_one_binary_for_any_number_of_tokens():
+    """So only the place of a row in its tile is left to change, and the interpreter's cases cover that."""
+    known = {launch.signature() for launch in invariant_step(torch.bfloat16)}
+    assert len(known) == 7
+    for tokens, decodes in (1, 1), (16, 16), (17, 0), (65, 1), (8192, 3):
+        assert {launch.signature() for launch in invariant_step(torch.bfloat16, tokens, decodes)} == known
+
+
 def test_grids_are_within_cuda_limits_at_the_largest_sizes():
     launches = step(replace(QWEN_72B, kv_heads=64), torch.bfloat16, 200_000, 1024, 16384)
-    for launch in launches + hybrid_step(torch.bfloat16, 200_000, 1024):
+    for launch in (
+        launches + hybrid_step(torch.bfloat16, 200_000, 1024) + invariant_step(torch.bfloat16, 200_000)
+    ):
         assert launch.grid[0] < 2**31 and all(side <= 65535 for side in launch.grid[1:])

@@ -7,6 +7,7 @@ from unittest import mock
 import torch
 
 from tests.kernels.hybrid_cases import HYBRID_CASES
+from tests.repeatable import op_cases
 from workbench_kernels import PAGE_SIZE, PagedBatch, reference
 from workbench_kernels.contract import EXTRA_OPS, OP_NAMES
 from workbench_kernels.selfcheck import Samples, check_ops, on_cpu, outputs
@@ -255,12 +256,66 @@ def self_check_passes(ops, s):
     assert {name: str(check) for name, check in checks.items() if not check.ok} == {}
 
 
+def wants_invariance(name):
+    """Whether a case is for the ops that `batch_invariant=True` chooses."""
+    return name.startswith("one_order")
+
+
+@case
+def one_order_in_products(ops, s):
+    x, packed, bias = s.linear_int4(70, 40, 192, 64)
+    for name, weight in (
+        ("linear", s.normal(40, 192)),
+        ("linear_int4", packed),
+        ("linear_fp8", s.fp8(40, 192)),
+    ):
+        with mock.patch("workbench_kernels.triton.linear_int4._TOKENS_AT_ONCE", 48):
+            assert_matches(ops, name, (x, weight, bias))
+            product = partial(getattr(ops, name), weight=weight, bias=bias, out_dtype=torch.float32)
+            op_cases.assert_rows_ignore_their_batch(product, x, [1, 17])
+    assert_matches(ops, "linear", (x.float()[:, :4], s.normal(40, 4).float(), None))  # as in a LoRA
+
+
+@case
+def one_order_in_attention(ops, s):
+    s = Samples(s.device, s.dtype, 2, 1, 32)
+    assert_matches(ops, "paged_attention", s.paged_attention([(1, 70), (1, 1), (19, 40)]))
+    op_cases.assert_attention_ignores_chunks(ops, s, [0, 1, 31, 32, 33, 69, 70])
+    out, replay = capture(
+        partial(ops.paged_attention, *(given := s.paged_attention([(1, 70)] * 2))), s.device
+    )
+    given[3].context_lens[0] = 17
+    replay()
+    assert torch.equal(
+        out, ops.paged_attention(*given[:3], replace(given[3], host_context_lens=(17, 70)), given[4])
+    )
+
+
+@case
+def one_order_in_vision_attention(ops, s):
+    s = Samples(s.device, s.dtype, 2, 2, 24)
+    assert_matches(ops, "varlen_attention", s.varlen_attention([1, 131, 9]))
+    op_cases.assert_segments_ignore_each_other(ops, s, [9, 40])
+
+
+@case
+def one_order_in_the_rest(ops, s):
+    op_cases.assert_delta_rule_ignores_chunks(ops, s, [0, 3, 4, 9])
+    for tanh in False, True:
+        assert_matches(ops, "gelu", (torch.cat([3 * s.normal(5, 231), 100 * s.normal(1, 231)]), tanh))
+    logits = 5 * s.normal(3, 4499).float()
+    torch.testing.assert_close(ops.log_softmax(logits), logits.double().log_softmax(-1).float())
+    op_cases.assert_rows_ignore_their_batch(ops.log_softmax, logits, [1, 2])
+    logits[:, 1:] = -torch.inf
+    assert torch.equal(ops.log_softmax(logits), logits.log_softmax(-1))
+
+
 # The interpreter runs every case with an A100's tiles, and in float16 these with a T4's and an H100's too.
 _ATTENTION = [
     f"paged_attention-{label}" for label in ("12-2-128", "tile-edges", "mixed", "odd-group", "padded-head")
 ] + ["peaked_scores"]
 _T4_ONLY = ["attention_rows-12-2-128", "prefill_in_several_sdpa_blocks", *(n for n in CASES if "int4" in n)]
-OTHER_CARDS = {75: _ATTENTION + _T4_ONLY, 90: _ATTENTION}
+OTHER_CARDS = {75: [*_ATTENTION, *_T4_ONLY, "one_order_in_attention"], 90: _ATTENTION}
 
 
 def interpreter_cases(dtype_name):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from tests.kernels.triton_cases import interpreter_cases, run_case
+from tests.kernels.triton_cases import interpreter_cases, run_case, wants_invariance
 from tests.kernels.triton_launches import card
 from workbench_kernels import select_ops
 from workbench_kernels.triton import launch
@@ -63,7 +63,9 @@ def main(dtype_name):
     failures = {}
     for capability, name in interpreter_cases(dtype_name):
         with card(capability):
-            ops = select_ops(device, dtype, "triton", self_check=False)
+            ops = select_ops(
+                device, dtype, "triton", self_check=False, batch_invariant=wants_invariance(name)
+            )
         try:
             with mock.patch.object(launch, "run", watched_run):
                 run_case(name, ops, device, dtype)

@@ -136,7 +136,8 @@ class Runner:
                 own = slice(row, row + 1)
                 logits[own] = job.tapper.apply("logits", 0, logits[own], np.array([len(job) - 1]))
         self._sampled = self.sampler.sample(logits, np.array([job.slot for job in jobs]))
-        return summarise(logits, self._sampled, max([job.request.params.logprobs or 0 for job in jobs]))
+        top = max([job.request.params.logprobs or 0 for job in jobs])
+        return summarise(logits, self._sampled, top, self.ops)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         return self.model.embed(tokens[0]).to(self.dtype)
@@ -204,7 +205,7 @@ class Runner:
             if following := (indices[rows][predicts[rows]] + 1).tolist():
                 given = upload([job.token_ids[index] for index in following], np.int64, self.device)
                 scored = logits[upload(np.flatnonzero(predicts[rows]), np.int64, self.device)]
-                scores = read_summaries(summarise(scored, given, top).cpu(), [top] * len(following))
+                scores = read_summaries(summarise(scored, given, top, self.ops).cpu(), [top] * len(following))
                 job.scores.update(zip(following, scores))
 
 

@@ -206,10 +206,21 @@ def _hash(text: bytes) -> int:
     return int.from_bytes(hashlib.sha256(text).digest()[:7])
 
 
-def summarise(logits: Tensor, chosen: Tensor, top: int) -> Tensor:
+def summarise(logits: Tensor, chosen: Tensor, top: int, ops: Ops) -> Tensor:
     """All that the host needs, in one float32 [rows, 3 + 2 * top] tensor. Ids below 2**24 are exact in it."""
-    logprobs, ids = logits.log_softmax(-1), chosen.unsqueeze(1)
+    logprobs, ids = ops.log_softmax(logits), chosen.unsqueeze(1)
     own = logprobs.gather(1, ids)
-    likeliest = logprobs.topk(top) if top else ()
+    likeliest = _likeliest(logprobs, top, ops) if top else ()
     rank = logprobs.gt_(own).sum(-1, keepdim=True).add_(1.0)
     return torch.cat([ids, own, rank, *likeliest], dim=1)
+
+
+def _likeliest(logprobs: Tensor, top: int, ops: Ops) -> tuple[Tensor, Tensor]:
+    """Values and ids. The order in which `topk` lists ties changes with `top`, which a neighbour may raise."""
+    if not ops.batch_invariant:
+        return logprobs.topk(top)
+    # A magnitude's bits have its order. With the id below them, no two keys tie.
+    keys = logprobs.abs().view(torch.int32).long().bitwise_left_shift_(24)
+    keys += torch.arange(logprobs.shape[1], device=logprobs.device)
+    ids = keys.topk(top, largest=False).indices
+    return logprobs.gather(1, ids), ids

@@ -76,6 +76,9 @@ class EngineConfig:
     )
     kv_cache_memory_bytes: int | None = setting(None, whole(1), "the largest size of the KV cache")
     enforce_eager: bool = setting(False, SWITCH, "use no CUDA graphs, and on a CPU no step replay")
+    batch_invariant: bool | None = setting(
+        None, SWITCH, "give the same bits in any batch (default: on a CPU, where it costs nothing)"
+    )
     limit_mm_per_prompt: Mapping[str, int] | None = setting(
         None, _LIMITS, "the most media in one prompt, as in image=4,video=1"
     )

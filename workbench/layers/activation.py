@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.errors import unknown_name
@@ -12,8 +11,8 @@ Activation = Callable[[Tensor, Ops], Tensor]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "quick_gelu": lambda x, ops: ops.quick_gelu(x),
-    "gelu": lambda x, ops: F.gelu(x),
-    "gelu_pytorch_tanh": lambda x, ops: F.gelu(x, approximate="tanh"),
+    "gelu": lambda x, ops: ops.gelu(x, False),
+    "gelu_pytorch_tanh": lambda x, ops: ops.gelu(x, True),
 }
 
 

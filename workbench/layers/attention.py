@@ -4,20 +4,29 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from workbench.layers.attention_rule import CAUSAL, AttentionRule
 from workbench.layers.step import Step, Tapped
 from workbench.taps import Knockout
-from workbench_kernels import PAGE_SIZE
+from workbench_kernels import PAGE_SIZE, Ops
 from workbench_kernels.reference import gather_pages
 
 # Probabilities are computed a few rows at a time, never as the full matrix.
 _ELEMENTS_AT_ONCE = 2**22
+_KEY_BLOCK = 256
 
 
 def rows_at_once(heads: int, keys: int) -> int:
     return max(1, _ELEMENTS_AT_ONCE // (heads * keys))
+
+
+def head_products(a: Tensor, b: Tensor, ops: Ops) -> Tensor:
+    """a @ b.mT, for float32 [heads, rows, size] and [heads, columns, size]."""
+    if not ops.batch_invariant:
+        return a @ b.mT
+    return torch.stack([ops.linear(x, y, None) for x, y in zip(a.contiguous(), b.contiguous())])
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layer: int, step: Step, rule: AttentionRule = CAUSAL) -> Tensor:
@@ -80,11 +89,35 @@ def _tap_pattern(q: Tensor, out: Tensor, layer: int, step: Step, entry: Tapped, 
     if knockouts:
         changed = np.unique(np.concatenate([tap.rows_among(entry.indices) for tap in knockouts]))
         values = gather_pages(v_cache, pages, length).float()
-        for start in range(0, len(changed), at_once):
-            rows = changed[start : start + at_once]
-            out[torch.from_numpy(rows)] = _mix(probabilities(rows), values).to(out.dtype)
+        if step.ops.batch_invariant:
+            keys = gather_pages(k_cache, pages, length).float()
+            _knock_out_in_one_order(q, keys, values, out, changed, entry.indices, knockouts, scale, step.ops)
+        else:
+            for start in range(0, len(changed), at_once):
+                rows = changed[start : start + at_once]
+                out[torch.from_numpy(rows)] = _mix(probabilities(rows), values).to(out.dtype)
     for capture, rows in entry.tapper.wanted_rows("pattern", layer, entry.indices, at_once):
         entry.tapper.record(capture, layer, probabilities(rows), entry.indices[rows])
+
+
+def _knock_out_in_one_order(
+    q: Tensor, keys: Tensor, values: Tensor, out: Tensor, changed: np.ndarray, indices: np.ndarray,
+    knockouts: Sequence[Knockout], scale: float, ops: Ops,
+) -> None:  # fmt: skip
+    """Redo the `changed` rows of `out`. A row's sums run to the end of its own block of keys, in any chunk."""
+    heads, kv_heads, ends = q.shape[1], len(keys), (indices[changed] // _KEY_BLOCK + 1) * _KEY_BLOCK
+    for end in np.unique(ends).tolist():
+        k, v = (F.pad(x, (0, 0, 0, end - x.shape[1])) for x in (keys, values))  # which may also cut them
+        in_block, at_once, v = changed[ends == end], rows_at_once(heads, end), v.mT.contiguous()
+        for rows in np.split(in_block, range(at_once, len(in_block), at_once)):
+            later = (np.arange(end) > indices[rows, None, None]).repeat(heads, 1)
+            hidden = torch.from_numpy(knocked_out(later, indices[rows], knockouts)).to(q.device)
+            queries = q[torch.from_numpy(rows)].float().transpose(0, 1).reshape(kv_heads, -1, q.shape[2])
+            scores = head_products(queries, k, ops).view(heads, len(rows), end) * scale
+            scores.masked_fill_(hidden.transpose(0, 1), -torch.inf)
+            weights = ops.log_softmax(scores.view(-1, end)).exp_().view(kv_heads, -1, end)
+            mixed = head_products(weights, v, ops).view(heads, len(rows), -1)
+            out[torch.from_numpy(rows)] = mixed.transpose(0, 1).to(out.dtype)
 
 
 def knocked_out(hidden: np.ndarray, indices: np.ndarray, knockouts: Sequence[Knockout]) -> np.ndarray:

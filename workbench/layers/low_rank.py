@@ -16,8 +16,8 @@ class LowRankUpdate(nn.Module):
     def __init__(self, a: Tensor, b: Tensor, inputs: slice = slice(None)) -> None:
         """a: [rank, inputs]. b: [outputs, rank]. `inputs` picks the columns of x that `a` is for."""
         super().__init__()
-        self.a = nn.Parameter(a, requires_grad=False)
-        self.b = nn.Parameter(b, requires_grad=False)
+        self.a = nn.Parameter(a.contiguous(), requires_grad=False)
+        self.b = nn.Parameter(b.contiguous(), requires_grad=False)
         self.inputs = inputs
 
     @classmethod
@@ -39,5 +39,8 @@ class LowRankUpdate(nn.Module):
         module.register_forward_hook(self._add)
 
     def _add(self, module: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> Tensor:
-        x = arguments[0][..., self.inputs].float()
+        x, *others = arguments  # our own projections are given the ops, and transformers' are not
+        x = x[..., self.inputs].float()
+        if others and (ops := others[0]).batch_invariant:
+            return (output + ops.linear(ops.linear(x, self.a, None), self.b, None)).to(output.dtype)
         return (output + F.linear(F.linear(x, self.a), self.b)).to(output.dtype)

@@ -41,7 +41,11 @@ def in_float32(state: VisionPass, device: torch.device) -> VisionPass:
     """The rest of a half-precision pass, in float32. Each weight is widened as it is used.
 
     It runs on plain torch, because the model's own kernels were chosen and checked for its dtype alone.
+    But torch's sums vary with the batch, so a batch-invariant pass takes Triton's float32 kernels.
     """
+    if state.ops.batch_invariant:
+        ops = select_ops(device, torch.float32, "triton", self_check=False, batch_invariant=True)
+        return replace(state, ops=ops, dtype=torch.float32)
 
     def with_wide_bias(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def call(x: Tensor, weight: Any, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Tensor:

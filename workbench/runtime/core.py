@@ -25,10 +25,12 @@ from workbench.engine.replay import DecodeReplay, why_no_replay
 from workbench.engine.runner import Runner
 from workbench.engine.settings import EngineConfig
 from workbench.errors import EngineError, InputError
+from workbench.layers.quantized.int4_formats import Scheme
 from workbench.media import MediaOptions
+from workbench.models.family import Family
 from workbench.models.loading.assembly import open_checkpoint
 from workbench.models.loading.loader import load_class, load_model, load_ops, parse_dtype, settle_dtype
-from workbench.models.loading.quantization import ROUNDINGS, read_scheme
+from workbench.models.loading.quantization import ROUNDINGS, Quantization, read_scheme
 from workbench.models.model import Model
 from workbench.models.registry import family_of
 from workbench.models.shards import plan_shards
@@ -75,6 +77,7 @@ class Runtime:
                 f"tensor_parallel_size={config.tensor_parallel_size}, but {family.title} runs on one device: "
                 "leave it at 1."
             )
+        self._batch_invariant = _wanted_invariance(config, family, self.scheme)
         self.shards = plan_shards(spec, config.tensor_parallel_size)
         devices = _devices_for(len(self.shards), self.device)
         wanted_dtype = settle_dtype(family.checkpoint, wanted_dtype, devices)
@@ -98,19 +101,17 @@ class Runtime:
         checkpoint, share = self.family.checkpoint, self.config.gpu_memory_utilization
         checkpoint.fetch_weights()  # once, for all ranks
         threads = max(1, torch.get_num_threads() // len(devices))
-        places, kernels = zip(self.shards[1:], devices[1:]), self.config.kernels
+        places = zip(self.shards[1:], devices[1:])
+        same = self.rounding, self.config.kernels, self._batch_invariant
         return Workers(
-            [
-                WorkerSetup(checkpoint, shard, card, dtype, kernels, share, threads, self.rounding)
-                for shard, card in places
-            ]
+            [WorkerSetup(checkpoint, shard, card, dtype, *same, share, threads) for shard, card in places]
         )
 
     def _load_model(self, dtype: torch.dtype | None) -> Model | ClassModel:
         family, device, kernels = self.family, self.device, self.config.kernels
         if not isinstance(family, TransformersFamily):
             own, self.precision = load_model(family, dtype, device, self.shards[0], self.rounding)
-            self.ops = load_ops(own, self.precision.compute, device, kernels)
+            self.ops = load_ops(own, self.precision.compute, device, kernels, self._batch_invariant)
             return own
         model, self.precision = load_class(family, dtype, device)
         self.ops = load_ops(model, self.precision.compute, device, kernels)
@@ -181,6 +182,7 @@ class Runtime:
             "quantization": self.scheme.method if self.scheme else self.config.quantization,
             "tensor_parallel_size": len(self.shards),
             "kernels": "+".join(sorted({choice.backend for choice in self.ops.choices.values()})),
+            "batch_invariant": self.ops.batch_invariant,
             "max_model_len": self.capacity.context,
         }
 
@@ -210,6 +212,21 @@ class Runtime:
             torch.cuda.empty_cache()
         elif self.device.type == "mps":
             torch.mps.empty_cache()
+
+
+def _wanted_invariance(config: EngineConfig, family: Family, scheme: Quantization | None) -> bool | None:
+    """What to ask of the kernels. None leaves it to them."""
+    obstacle = None
+    if isinstance(family, TransformersFamily):
+        obstacle = f"is for our own families, but this model runs as {family.title}"
+    elif (ranks := config.tensor_parallel_size) > 2:
+        obstacle = f"allows two ranks, since more add up in a varying order, but tensor_parallel_size={ranks}"
+    if config.batch_invariant and obstacle:
+        raise InputError(f"batch_invariant=True {obstacle}: leave batch_invariant out.")
+    # GPTQ and AWQ would lose their quickest kernel.
+    if config.batch_invariant is None and (obstacle or isinstance(scheme, Scheme)):
+        return False
+    return config.batch_invariant
 
 
 def _make_room(load: LoadPlan) -> None:

@@ -123,6 +123,7 @@ def explain(runtime: Runtime) -> Explanation:
             f"Recurrent state: {state_bytes / 2**20:,.1f} MiB a sequence, for at most "
             f"{runtime.capacity.most_running} at once, and {runtime.capacity.most_snapshots} snapshots"
         )
+    lines.append(f"Batch invariance: {'on' if facts['batch_invariant'] else 'off'}")
     reason, graphs = runtime.why_no_graphs, None
     if reason is None and not runtime.engine.closed:
         graphs = runtime.engine.call(lambda runner: runner.graphs)

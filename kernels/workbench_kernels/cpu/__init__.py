@@ -12,8 +12,11 @@ if TYPE_CHECKING:
     from workbench_kernels.selection import Offer
 
 
-def offer(device: torch.device, dtype: torch.dtype) -> Offer:
-    """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba."""
+def offer(device: torch.device, dtype: torch.dtype, one_order: bool = False) -> Offer:
+    """The ops served for activations of `dtype` on `device`. Raises ImportError on a CPU without Numba.
+
+    `one_order` changes only `linear_int4`. Every other kernel has one order of summing as it is.
+    """
     if device.type != "cpu" or dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return {}
     from workbench_kernels.cpu import attention, delta, experts, rowwise, sampling, target
@@ -47,6 +50,7 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         rowwise.layer_norm,
         rowwise.silu_and_mul,
         rowwise.quick_gelu,
+        rowwise.gelu,
         rowwise.rotary,
         rowwise.write_kv,
         delta.causal_conv,
@@ -58,4 +62,7 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         grouped.linear_fp8,
         grouped.grouped_linear_fp8,
     )
-    return served | {function.__name__: (function, choice) for function in functions}
+    served |= {function.__name__: (function, choice) for function in functions}
+    if one_order:
+        served["linear_int4"] = linear_int4.linear_int4_in_one_order, choice
+    return served

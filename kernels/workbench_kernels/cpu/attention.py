@@ -10,11 +10,13 @@ from workbench_kernels.cpu import attention_decode as decode
 from workbench_kernels.cpu import attention_prefill as prefill
 from workbench_kernels.cpu.checks import address, head_view, packed, refusal
 
+_MOST_SHARES = 16  # tasks for one KV head of a decode
+
 
 def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBatch, scale: float) -> Tensor:
     (tokens, heads, dim), (pages, kv_heads, _, _) = q.shape, k_cache.shape
-    if heads % kv_heads or dim > prefill.MAX_HEAD_DIM:
-        raise refusal("q", q, f"a multiple of {kv_heads} heads, of at most {prefill.MAX_HEAD_DIM} channels")
+    if heads % kv_heads or dim > decode.MAX_HEAD_DIM:
+        raise refusal("q", q, f"a multiple of {kv_heads} heads, of at most {decode.MAX_HEAD_DIM} channels")
     queries, q_token, q_head = head_view("q", q, (tokens, heads, dim))
     keys = address("k_cache", k_cache, (pages, kv_heads, PAGE_SIZE, dim))
     values = address("v_cache", v_cache, (pages, kv_heads, PAGE_SIZE, dim))
@@ -33,14 +35,18 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
     out, faults = q.new_empty(tokens, heads, dim), 0
 
     if decodes:
-        stretches = max(1, min(-(-max(lengths[:decodes]) // decode.BLOCK), decode.MAX_STRETCHES))
-        partials = q.new_empty(decodes * heads * stretches * (dim + decode.STATE))
+        blocks = max(1, -(-max(lengths[:decodes]) // decode.BLOCK))
+        shares, partials = min(blocks, _MOST_SHARES), q.new_empty(decodes, heads, blocks, dim + decode.STATE)
+        context_lens = address("context_lens", batch.context_lens, (sequences,), torch.int32)
         faults = decode.attend(
-            decodes * kv_heads * stretches, partials.data_ptr(), queries, q_token, q_head, keys, values,
-            table.data_ptr(), width, address("context_lens", batch.context_lens, (sequences,), torch.int32),
-            pages, kv_heads, group, dim, stretches, scale,
+            decodes * kv_heads * shares, partials.data_ptr(), queries, q_token, q_head, keys, values,
+            table.data_ptr(), width, context_lens, pages, kv_heads, group, dim, blocks, shares, scale,
         )  # fmt: skip
-        decode.merge(decodes, out.data_ptr(), partials.data_ptr(), heads, dim, stretches)
+        together = heads if blocks <= _MOST_SHARES else 1
+        decode.merge(
+            decodes * heads // together, out.data_ptr(), partials.data_ptr(), context_lens,
+            heads, dim, blocks, together,
+        )  # fmt: skip
 
     for index in range(decodes, sequences):
         start, count, length = starts[index], starts[index + 1] - starts[index], lengths[index]
@@ -62,8 +68,8 @@ def paged_attention(q: Tensor, k_cache: Tensor, v_cache: Tensor, batch: PagedBat
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float) -> Tensor:
     tokens, heads, dim = q.shape
-    if dim > prefill.MAX_HEAD_DIM:
-        raise refusal("q", q, f"heads of at most {prefill.MAX_HEAD_DIM} channels")
+    if dim > decode.MAX_HEAD_DIM:
+        raise refusal("q", q, f"heads of at most {decode.MAX_HEAD_DIM} channels")
     if sum(segments.lengths) != tokens or min(segments.lengths, default=0) < 0:
         raise ValueError(f"Segments of lengths {segments.lengths} do not make up {tokens} tokens.")
     views = [head_view(name, x, (tokens, heads, dim)) for name, x in (("q", q), ("k", k), ("v", v))]

@@ -50,6 +50,16 @@ class Emitter:
     def shuffle(self, a: Value, b: Value, lanes: Sequence[int]) -> Value:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
 
+    def transposed(self, rows: Sequence[Value]) -> Sequence[Value]:
+        """Of LANES vectors. Each round swaps one bit of a value's row number with that bit of its lane's."""
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+            low = [lane + LANES - bit if lane & bit else lane for lane in range(LANES)]
+            high = [lane + LANES if lane & bit else lane + bit for lane in range(LANES)]
+            rows = [
+                self.shuffle(rows[r & ~bit], rows[r | bit], high if r & bit else low) for r in range(LANES)
+            ]
+        return rows
+
     def splat(self, scalar: Value) -> Value:
         first = self.builder.insert_element(ir.VectorType(scalar.type, LANES)(None), scalar, I32(0))
         return self.shuffle(first, first, [0] * LANES)
@@ -143,3 +153,11 @@ class Emitter:
         while (half := sums.type.count // 2) >= 4:
             sums = fold(sums, sums, list(range(half)), half)
         return sums
+
+    def sum_as_lanes(self, vectors: Sequence[Value]) -> Value:
+        """The sum of LANES vectors, in the order in which `four_sums` adds the lanes of one."""
+        add = self.builder.fadd
+        sums = [add(add(a, c), add(b, d)) for a, b, c, d in zip(*(vectors[lane::4] for lane in range(4)))]
+        while half := len(sums) // 2:
+            sums = list(map(add, sums[:half], sums[half:]))
+        return sums[0]

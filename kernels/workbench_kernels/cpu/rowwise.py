@@ -13,8 +13,10 @@ from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import (
     exp,
     first_lanes,
+    fma,
     lane_sum,
     load_within,
+    maximum,
     read_int64,
     splat,
     store_within,
@@ -153,6 +155,39 @@ def quick_gelu(x: Tensor) -> Tensor:
     x = packed("x", x)
     width, out = x.shape[-1], torch.empty_like(x)
     _sigmoid_gate(*split_tokens(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), 0, 1.702)
+    return out
+
+
+# Numerical Recipes' fit, with t = 1 / (1 + z / 2): erfc(z) = t exp(series(t) - z^2), to a relative 1.2e-7.
+_ERFC_SERIES = (
+    0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807,
+    -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223,
+)  # fmt: skip
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+@kernel("q" * 6)
+def _gelu(arguments: Any, task: int) -> int:
+    share, tokens, width, out, x, tanh = arguments[0]
+    end = min(task * share + share, tokens) * width
+    for i in range(task * share * width, end, LANES):
+        value = load_within(x, i, end)
+        if tanh:
+            value = value / (1.0 + exp(fma(value * value, -0.044715 * _TANH_SLOPE, -_TANH_SLOPE) * value))
+        else:
+            size = maximum(0.0 - value, value)
+            t, series = 1.0 / fma(size, 0.5**1.5, 1.0), splat(0.0)
+            for term in _ERFC_SERIES:
+                series = fma(series, t, term)
+            value = maximum(0.0, value) - size * t * 0.5 * exp(fma(size * -0.5, size, series))
+        store_within(out, i, end, value)
+    return 0
+
+
+def gelu(x: Tensor, tanh: bool) -> Tensor:
+    x = packed("x", x)
+    width, out = x.shape[-1], torch.empty_like(x)
+    _gelu(*split_tokens(x.numel() // width, width), width, out.data_ptr(), x.data_ptr(), tanh)
     return out
 
 

@@ -59,7 +59,17 @@ _SERVED: dict[str, tuple[Callable[..., Any], str]] = {
     "grouped_linear_integer": (grouped.grouped_linear, "reads only the chosen experts, widened in registers"),
     "grouped_linear_fp8": (grouped.grouped_linear, "reads only the chosen experts, widened in registers"),
 }
+# What `batch_invariant` takes over from torch, or does in another way.
+_IN_ONE_ORDER: dict[str, tuple[Callable[..., Any], str]] = {
+    "gelu": (activations.gelu, "one pass, in float32"),
+    "paged_attention": (attention.paged_attention, "decodes too take the prefill kernel, for one order"),
+    "varlen_attention": (attention.varlen_attention, "each segment by itself, for one order"),
+    "linear": (grouped.linear, "one size of tile, for one order"),
+    "linear_int4": (linear_int4.linear_int4, "widened in registers for any number of tokens, for one order"),
+    "log_softmax": (sampling.log_softmax, "a row a program, for one order"),
+}
 _TILED = (
+    "varlen_attention",
     "paged_attention",
     "attention_rows",
     "linear_int4",
@@ -81,7 +91,16 @@ def card_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if on_card else (8, 0)
 
 
-def offer(device: torch.device, dtype: torch.dtype) -> Offer:
+def _linear_for_any_dtype(
+    capability: tuple[int, int], x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None,
+    out_dtype: torch.dtype | None = None,
+) -> torch.Tensor:  # fmt: skip
+    """A half-precision model has some products in float32, such as a LoRA's."""
+    tiles = tiles_for(capability, x.dtype).in_one_order()
+    return grouped.linear(x, weight, bias, out_dtype, tiles=tiles)
+
+
+def offer(device: torch.device, dtype: torch.dtype, one_order: bool = False) -> Offer:
     """Raises ValueError where Triton cannot serve."""
     # Triton settles this as each function is defined, its own library's included.
     interpreted = not any(isinstance(f, triton.JITFunction) for f in (tl.sum, norms.rms_norm_kernel))
@@ -101,10 +120,13 @@ def offer(device: torch.device, dtype: torch.dtype) -> Offer:
         raise ValueError(f"{torch.cuda.get_device_name(device)} has no bfloat16 arithmetic: use float16")
 
     tiles, served = tiles_for(capability, dtype), {}
+    tiles = tiles.in_one_order() if one_order else tiles
     note = " (in Triton's interpreter, which is slow)" if interpreted else ""
-    for name, (function, reason) in _SERVED.items():
+    for name, (function, reason) in (_SERVED | _IN_ONE_ORDER if one_order else _SERVED).items():
         if name == "paged_attention" and tiles.prefill_rows is None:
             reason = _SDPA_PREFILL
         tiled = partial(function, tiles=tiles) if name in _TILED else function
         served[name] = (tiled, Choice("triton", reason + note))
+    if one_order:
+        served["linear"] = partial(_linear_for_any_dtype, capability), served["linear"][1]
     return served

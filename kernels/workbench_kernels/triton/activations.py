@@ -1,4 +1,4 @@
-"""SwiGLU and QuickGELU."""
+"""SwiGLU and the GELUs."""
 
 import triton
 import triton.language as tl
@@ -44,3 +44,20 @@ def silu_and_mul(x: Tensor) -> Tensor:
 
 def quick_gelu(x: Tensor) -> Tensor:
     return _activate(x, 1.702, gated=False)
+
+
+@triton.jit(do_not_specialize=["count", "tanh"])
+def gelu_kernel(x: tl.tensor, out: tl.tensor, count: int, tanh: int, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    wide = tl.load(x + index, index < count, 0.0).to(tl.float32)
+    if tanh:
+        share = tl.sigmoid(1.5957691216057308 * (wide + 0.044715 * wide * wide * wide))  # 2 sqrt(2 / pi)
+    else:
+        share = 0.5 + 0.5 * tl.erf(wide * 0.5**0.5)
+    tl.store(out + index, wide * share, index < count)
+
+
+def gelu(x: Tensor, tanh: bool) -> Tensor:
+    out, count = x.new_empty(x.shape), x.numel()
+    launch.run(gelu_kernel, (launch.tiles(count, 1024),), x.contiguous(), out, count, int(tanh), BLOCK=1024)
+    return out

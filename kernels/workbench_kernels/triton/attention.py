@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache.
+"""Causal attention over the paged cache, and for `batch_invariant` the vision towers' attention.
 
 A tile's rows are (token, query head) pairs that share one KV head, so keys are read once per group and
 even a single decode fills several rows of a tensor-core tile. Grids follow from tensor shapes and
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from workbench_kernels.contract import PAGE_SIZE, PagedBatch
+from workbench_kernels.contract import PAGE_SIZE, PagedBatch, Segments
 from workbench_kernels.triton import launch, sdpa_prefill
 from workbench_kernels.triton.cache import cache_strides, locate
 from workbench_kernels.triton.launch import steps
@@ -41,12 +41,16 @@ def _attend(
     """Fold keys `start` to `stop` into a running base-2 softmax. Unless MASKED, all rows see whole tiles.
 
     Every row must see a key of the first tile that it is ever given, or its peak would stay at -inf.
+    If `pages` is None, the keys lie one after another.
     """
     column = tl.arange(0, COLUMNS)[None, :]
     for first in steps(start, stop, KEYS):
         index = first + tl.arange(0, KEYS)
         written = index < stop if MASKED else tl.full([KEYS], 1, tl.int1)
-        offset = locate(pages, index, written, page_stride, row_stride)[:, None] + column
+        if pages is None:
+            offset = index.to(tl.int64)[:, None] * row_stride + column
+        else:
+            offset = locate(pages, index, written, page_stride, row_stride)[:, None] + column
         # Unwritten slots must not be loaded: a weight of zero does not cancel a NaN.
         live = written[:, None] & (column < HEAD_DIM)
         keys = tl.load(k_head + offset, live, 0.0)
@@ -78,7 +82,9 @@ def prefill_kernel(
     group: int, table_stride: int, q_token_stride: int, q_head_stride: int,
     page_stride: int, head_stride: int, row_stride: int, log2_scale: float,
     HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    ONE_LOOP: tl.constexpr,
 ) -> None:  # fmt: skip
+    """With ONE_LOOP, every tile of keys meets the same instructions, wherever a chunk begins."""
     # Late tiles see the most keys, so they start first.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     kv_head = tl.program_id(1).to(tl.int64)
@@ -105,16 +111,17 @@ def prefill_kernel(
     queries = tl.load(q + token * q_token_stride + head * q_head_stride + column, live, 0.0)
 
     last_seen = earlier + row // group
-    common = (earlier + first_row // group + 1) // KEYS * KEYS
+    common = 0 if ONE_LOOP else (earlier + first_row // group + 1) // KEYS * KEYS
     stop = tl.minimum(earlier + (first_row + ROWS - 1) // group + 1, length)
     k_head, v_head = k_cache + kv_head * head_stride, v_cache + kv_head * head_stride
     pages = table + tl.cast(sequence, tl.int64) * table_stride
     acc = tl.zeros([ROWS, COLUMNS], tl.float32)
     peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
-    acc, peak, mass = _attend(
-        queries, last_seen, acc, peak, mass, k_head, v_head, pages, 0, common,
-        page_stride, row_stride, log2_scale, False, HEAD_DIM, COLUMNS, KEYS,
-    )  # fmt: skip
+    if not ONE_LOOP:
+        acc, peak, mass = _attend(
+            queries, last_seen, acc, peak, mass, k_head, v_head, pages, 0, common,
+            page_stride, row_stride, log2_scale, False, HEAD_DIM, COLUMNS, KEYS,
+        )  # fmt: skip
     acc, peak, mass = _attend(
         queries, last_seen, acc, peak, mass, k_head, v_head, pages, common, stop,
         page_stride, row_stride, log2_scale, True, HEAD_DIM, COLUMNS, KEYS,
@@ -196,7 +203,8 @@ def paged_attention(
     tokens, heads, head_dim = q.shape
     kv_heads, tiles = k_cache.shape[1], tiles.for_head(head_dim)
     group = heads // kv_heads
-    table, decodes = batch.block_table, batch.num_decodes
+    # In one order, a decode is a chunk of one token: after a preemption it would be part of a longer one.
+    table, decodes = batch.block_table, 0 if tiles.one_order else batch.num_decodes
     sequences, pages = table.shape
     out = q.new_empty(q.shape)
 
@@ -223,6 +231,46 @@ def paged_attention(
         launch.run(
             prefill_kernel, ((tokens - decodes) * group // rows + sequences - decodes, kv_heads),
             q, k_cache, v_cache, out, table, batch.query_starts, batch.context_lens, decodes, sequences,
-            *shared, ROWS=rows, num_warps=8, **tuning, **sizes,
+            *shared, ROWS=rows, ONE_LOOP=tiles.one_order, enable_fp_fusion=not tiles.one_order,
+            num_warps=8, **tuning, **sizes,
         )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["starts"])
+def segment_kernel(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, starts: tl.tensor, stride: int,
+    log2_scale: float, HEAD_DIM: tl.constexpr, COLUMNS: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some queries of one head of one segment. All four tensors are contiguous."""
+    first, first_row = tl.load(starts + tl.program_id(0)), tl.program_id(1) * ROWS
+    length = tl.load(starts + tl.program_id(0) + 1) - first
+    if first_row >= length:
+        return
+    origin = first.to(tl.int64) * stride + tl.program_id(2) * HEAD_DIM
+    row, column = first_row + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
+    place = origin + row.to(tl.int64)[:, None] * stride + column
+    live = (row < length)[:, None] & (column < HEAD_DIM)
+    acc = tl.zeros([ROWS, COLUMNS], tl.float32)
+    peak, mass = tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+    acc, peak, mass = _attend(
+        tl.load(q + place, live, 0.0), tl.zeros([ROWS], tl.int32) + length - 1, acc, peak, mass,
+        k + origin, v + origin, None, 0, length, 0, stride, log2_scale, True, HEAD_DIM, COLUMNS, KEYS,
+    )  # fmt: skip
+    tl.store(out + place, acc / mass[:, None], live)
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, segments: Segments, scale: float, *, tiles: Tiles
+) -> Tensor:
+    (_, heads, head_dim), out = q.shape, q.new_empty(q.shape)
+    tiles = tiles.for_head(head_dim)
+    assert tiles.prefill_rows is not None
+    row_tiles = launch.tiles(max(segments.lengths, default=0), tiles.prefill_rows)
+    launch.run(
+        segment_kernel, (len(segments.lengths), row_tiles, heads),
+        q.contiguous(), k.contiguous(), v.contiguous(), out, segments.starts, heads * head_dim,
+        scale * math.log2(math.e), HEAD_DIM=head_dim, COLUMNS=max(16, launch.padded(head_dim)),
+        ROWS=tiles.prefill_rows, KEYS=tiles.keys, num_warps=8, num_stages=min(3, tiles.stages), maxnreg=255,
+    )  # fmt: skip
     return out

@@ -16,6 +16,7 @@ from workbench_kernels.triton.launch import steps
 from workbench_kernels.triton.tiles import Tiles
 
 FUSED_TOKENS = 64
+_TOKENS_AT_ONCE = 512  # where the fused kernel takes any number. It bounds the spans' scratch memory.
 # A narrow layer has too few tiles to fill a card, so its inputs are cut into spans that run side by side.
 # The cuts depend on the weights' shape alone, so among few tokens none changes another's rounding.
 _PROGRAMS, _MAX_SPANS = 512, 8
@@ -131,6 +132,8 @@ def linear_int4(
     outputs, inputs = weight.shape
     if len(x) <= FUSED_TOKENS:
         return _fused(x, weight, bias, out_dtype, tiles)
+    if tiles.one_order:
+        return torch.cat([_fused(some, weight, bias, out_dtype, tiles) for some in x.split(_TOKENS_AT_ONCE)])
     height = max(1, _PANEL_WEIGHTS // (inputs * _PANEL_ALIGNMENT)) * _PANEL_ALIGNMENT
     parts = [
         reference.linear(x, _widened(weight[at], x.dtype), None if bias is None else bias[at], out_dtype)

@@ -172,3 +172,28 @@ def draw(logits: Tensor, draws: Draws, seeds: Tensor) -> Tensor:
         BLOCK=_SEARCH_BLOCK, num_warps=_SEARCH_WARPS, maxnreg=128,
     )  # fmt: skip
     return out
+
+
+@triton.jit
+def log_softmax_kernel(logits: tl.tensor, out: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+    """A row a program. The order of torch's sum depends on how each row happens to be aligned."""
+    first, lane = tl.program_id(0).to(tl.int64) * width, tl.arange(0, BLOCK)
+    peaks, sums = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.float32)
+    for start in steps(0, width, BLOCK):
+        peaks = tl.maximum(peaks, tl.load(logits + first + start + lane, start + lane < width, float("-inf")))
+    peak = tl.max(peaks)
+    for start in steps(0, width, BLOCK):
+        sums += tl.exp(tl.load(logits + first + start + lane, start + lane < width, float("-inf")) - peak)
+    log_total = tl.log(tl.sum(sums))
+    for start in steps(0, width, BLOCK):
+        x = tl.load(logits + first + start + lane, start + lane < width, 0.0)
+        tl.store(out + first + start + lane, x - peak - log_total, start + lane < width)
+
+
+def log_softmax(logits: Tensor) -> Tensor:
+    (rows, width), out = logits.shape, logits.new_empty(logits.shape)
+    launch.run(
+        log_softmax_kernel, (rows,), logits.contiguous(), out, width,
+        BLOCK=_SEARCH_BLOCK, num_warps=_SEARCH_WARPS,
+    )  # fmt: skip
+    return out

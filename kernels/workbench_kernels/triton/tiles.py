@@ -24,6 +24,14 @@ class Tiles:
     product_inputs: int
     product_outputs: int
     delta_chunks: bool  # a delta net's prefill goes by chunks with tensor cores, and otherwise by token
+    one_order: bool = False  # attention and the 4-bit product use one kernel for any number of tokens
+
+    def in_one_order(self) -> "Tiles":
+        """For `batch_invariant`. Tiles of another size may compile to instructions that round differently."""
+        return replace(
+            self, prefill_rows=self.prefill_rows or 16, int4_rows=self.int4_rows[-1:],
+            product_rows=self.product_rows[-1:], delta_chunks=False, one_order=True,
+        )  # fmt: skip
 
     def for_head(self, head_dim: int) -> "Tiles":
         """A head of over 128 channels gets fewer rows and keys, to fit the registers and shared memory."""

@@ -42,10 +42,9 @@ def _serve(pipe: Connection) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with warnings.catch_warnings(record=True) as caught:
-        model, precision = load_model(
-            family_of(setup.checkpoint), setup.dtype, device, setup.shard, setup.rounding
-        )
-        ops = load_ops(model, precision.compute, device, setup.kernels)
+        family = family_of(setup.checkpoint)
+        model, precision = load_model(family, setup.dtype, device, setup.shard, setup.rounding)
+        ops = load_ops(model, precision.compute, device, setup.kernels, setup.batch_invariant)
     room = room_beside(model.nbytes, device, setup.memory_share)
     pipe.send(WorkerMemory(model.nbytes, room, [str(warning.message) for warning in caught]))
 

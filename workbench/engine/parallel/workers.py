@@ -33,10 +33,11 @@ class WorkerSetup:
     shard: Shard
     device: torch.device
     dtype: torch.dtype | None
+    rounding: Rounding | None
     kernels: str
+    batch_invariant: bool | None
     memory_share: float
     threads: int
-    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ class _Branch:
         sums = sum((window[tap : tap + len(x)] * weight[tap] for tap in range(len(earlier))), x * weight[-1])
         given = tokens.q, tokens.k, tokens.v
         tapped = torch.cat([part.flatten(1) for part in given], 1)
-        mixed = torch.where(tapped == convolved.out, F.silu(sums).to(tapped.dtype), tapped)
+        mixed = torch.where(tapped == convolved.out, (sums * _sigmoid(sums)).to(tapped.dtype), tapped)
         parts = mixed.split([part[0].numel() for part in given], 1)
         q, k, v = (new.unflatten(1, old.shape[1:]) for new, old in zip(parts, given))
         return replace(tokens, q=q, k=k, v=v)
@@ -193,8 +193,26 @@ def _seeing_itself(t: DeltaTokens, by_query: Tensor, by_key: Tensor, own: Tensor
     `by_query` and `by_key` are what the state gives for q and for k as the query, and `own` is the token's
     value. The step is linear in these, so they may be rows of weights as well.
     """
-    q, k = (x * (x.square().sum(-1, keepdim=True) + L2_EPS).rsqrt() for x in (t.q.float(), t.k.float()))
-    overlap = (q * k).sum(-1).repeat_interleave(t.b.shape[1] // k.shape[1], 1)
-    write = (t.b.float().sigmoid() * overlap)[..., None]
-    decay = (-t.a_log.exp() * F.softplus(t.a.float() + t.dt_bias)).exp()[..., None]
+    q, k = (x * (_sum(x.square())[..., None] + L2_EPS).rsqrt() for x in (t.q.float(), t.k.float()))
+    overlap = _sum(q * k).repeat_interleave(t.b.shape[1] // k.shape[1], 1)
+    write = (_sigmoid(t.b.float()) * overlap)[..., None]
+    decay = (-t.a_log.exp() * _softplus(t.a.float() + t.dt_bias)).exp()[..., None]
     return decay * (by_query - write * by_key) + write * k.shape[2] ** -0.5 * own
+
+
+# torch's own forms of these three round a token by its place in a chunk, or by the size of the chunk.
+
+
+def _softplus(x: Tensor) -> Tensor:
+    return torch.maximum(x, x.new_zeros(())) + (-x.abs()).exp().log1p()
+
+
+def _sigmoid(x: Tensor) -> Tensor:
+    return (-_softplus(-x)).exp()
+
+
+def _sum(x: Tensor) -> Tensor:
+    """Along the last axis, by halves."""
+    while x.shape[-1] > 1:
+        x = torch.add(*F.pad(x, (0, x.shape[-1] % 2)).chunk(2, -1))
+    return x[..., 0]

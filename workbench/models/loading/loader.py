@@ -139,7 +139,13 @@ def build_model(
     return model
 
 
-def load_ops(model: Model | ClassModel, dtype: torch.dtype, device: torch.device, kernels: str) -> Ops:
+def load_ops(
+    model: Model | ClassModel,
+    dtype: torch.dtype,
+    device: torch.device,
+    kernels: str,
+    batch_invariant: bool | None = False,
+) -> Ops:
     """The kernels, checked at the head counts that this rank will give them."""
     heads, kv_heads = model.shard.heads.size, model.shard.kv_heads.size
     extra = {name for module in model.modules() for name in getattr(module, "extra_ops", ())}
@@ -152,6 +158,7 @@ def load_ops(model: Model | ClassModel, dtype: torch.dtype, device: torch.device
             kv_heads=kv_heads,
             head_dim=model.spec.head_dim,
             extra_ops=extra,
+            batch_invariant=batch_invariant,
         )
     except ValueError as error:
         raise InputError(str(error)) from error

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from workbench.layers.linear import Linear
@@ -28,7 +27,7 @@ class Merger(nn.Module):
 
     def forward(self, x: Tensor, ops: Ops) -> Tensor:
         squares = self.ln_q(x.view(-1, len(self.ln_q.weight)), ops).view(-1, self.joined)
-        return self.mlp["2"](F.gelu(self.mlp["0"](squares, ops)), ops)
+        return self.mlp["2"](ops.gelu(self.mlp["0"](squares, ops), False), ops)
 
 
 class Qwen2VLTower(VisionTower):

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from workbench.layers.attention import head_products
 from workbench.layers.linear import Linear
 from workbench.layers.norm import LayerNorm
 from workbench.layers.transfer import upload
@@ -46,11 +47,11 @@ class Resampler(nn.Module):
             self.attn[name](x, ops).float().unflatten(1, (heads, -1)).transpose(0, 1)
             for name, x in inputs.items()
         )
-        return (q @ k.mT * q.shape[-1] ** -0.5).softmax(-1), v
+        return (head_products(q, k, ops) * q.shape[-1] ** -0.5).softmax(-1), v
 
     def forward(self, patches: Tensor, ops: Ops) -> Tensor:
         probabilities, values = self.attend(patches, ops)
-        mixed = (probabilities @ values).transpose(0, 1).flatten(1)
+        mixed = head_products(probabilities, values.mT, ops).transpose(0, 1).flatten(1)
         return self.attn["out_proj"](mixed.to(patches.dtype), ops)
 
 

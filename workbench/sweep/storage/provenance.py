@@ -40,10 +40,11 @@ def describe_model(runtime: Runtime) -> Record:
 def describe_session(runtime: Runtime) -> Record:
     """What may change between one sitting and the next, with a warning."""
     facts = runtime.describe()
+    conditions = "device", "kernels", "batch_invariant", "tensor_parallel_size", "max_model_len"
     libraries = {name: version(name) for name in ("torch", "transformers", "numpy", "pillow")}
     return {
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
-        **{name: facts[name] for name in ("device", "kernels", "tensor_parallel_size", "max_model_len")},
+        **{name: facts[name] for name in conditions},
         "versions": {"workbench": workbench.__version__, "python": platform.python_version(), **libraries},
     }
 

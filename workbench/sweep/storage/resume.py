@@ -87,7 +87,14 @@ def _other_model(saved: Record, header: Record) -> str | None:
 
 def _warn_of_changes(folder: RunFolder, last: Record, this: Record) -> None:
     before, after = {**last, **last["versions"]}, {**this, **this["versions"]}
-    names = ("device", "kernels", "tensor_parallel_size", "max_model_len", *this["versions"])
+    names = (
+        "device",
+        "kernels",
+        "batch_invariant",
+        "tensor_parallel_size",
+        "max_model_len",
+        *this["versions"],
+    )
     changes = [f"{k} {before[k]} is now {after[k]}" for k in names if before.get(k, after[k]) != after[k]]
     if changes:
         message = f"{folder.path} was saved under other conditions: {'; '.join(changes)}."

@@ -12,7 +12,14 @@ from workbench_kernels.cpu.checks import address, packed, refusal, row_view
 from workbench_kernels.cpu.emit import F32, I64, ITEM_BYTES, Emitter, Value
 from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.matmul import fp8_tiles, panels
-from workbench_kernels.cpu.matmul.tiles import CACHE_LINE, DOT_COLUMNS, DOT_ROWS, add_to_row, dot_products
+from workbench_kernels.cpu.matmul.tiles import (
+    CACHE_LINE,
+    DOT_COLUMNS,
+    DOT_ROWS,
+    add_to_row,
+    dot_products,
+    pass_depth,
+)
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import (
     INT,
@@ -62,28 +69,32 @@ def choices_of(x: Tensor, experts: Tensor | None, count: int) -> tuple[int, int,
 
 
 def _gathered_tile(dtype: str) -> Any:
-    """The primitive that adds the products of the table's rows with `columns` outputs, `gap` apart."""
+    """The primitive that adds the products of the table's rows with `columns` outputs, `gap` apart.
 
-    @primitive(NOTHING, *[INT] * 10)
+    It takes `depth` inputs from the `first` on.
+    """
+
+    @primitive(NOTHING, *[INT] * 12)
     def tile(emit: Emitter, *arguments: Value) -> None:
-        table, rows, weight, column, gap, columns, inputs, scales, height, width = arguments
-        b = emit.builder
+        table, rows, weight, column, gap, columns, inputs, first, depth, scales, height, width = arguments
+        b, size = emit.builder, ITEM_BYTES.get(dtype, 1)
 
         def entry(row: Value | int, byte: int) -> Value:
             return b.load(emit.pointer(emit.offset(emit.offset(table, row, 16), byte), I64))
 
         last = b.sub(columns, I64(1))
         outputs = [emit.offset(column, emit.smaller(I64(i), last), gap) for i in range(DOT_COLUMNS)]
-        ws = [emit.offset(weight, b.mul(output, inputs), ITEM_BYTES.get(dtype, 1)) for output in outputs]
+        ws = [emit.offset(weight, emit.offset(first, output, inputs), size) for output in outputs]
         sums = cgutils.alloca_once(b, ir.VectorType(F32, 4), size=DOT_ROWS)
         for count in range(1, DOT_ROWS + 1):
             with b.if_then(b.icmp_signed("==", rows, I64(count))):
-                xs = [entry(row, 0) for row in range(count)]
+                xs = [emit.offset(entry(row, 0), first, 4) for row in range(count)]
                 if dtype == "fp8":
-                    bands = [fp8_tiles.scale_row(emit, scales, n, inputs, height, width) for n in outputs]
-                    values = fp8_tiles.dot_products(emit, xs, ws, bands, inputs, width, _AHEAD)
+                    own = emit.offset(scales, b.udiv(first, width), 4)
+                    bands = [fp8_tiles.scale_row(emit, own, n, inputs, height, width) for n in outputs]
+                    values = fp8_tiles.dot_products(emit, xs, ws, bands, depth, width, _AHEAD)
                 else:
-                    values = dot_products(emit, dtype, xs, ws, inputs, I64(_AHEAD), I64(CACHE_LINE))
+                    values = dot_products(emit, dtype, xs, ws, depth, I64(_AHEAD), I64(CACHE_LINE))
                 for row, value in enumerate(values):
                     b.store(value, b.gep(sums, [I64(row)]))
         with cgutils.for_range(b, rows) as loop:
@@ -99,7 +110,7 @@ def _kernel_for(dtype: str) -> Kernel:
     def multiply(arguments: Any, task: int) -> int:
         """A stripe of one expert's outputs, for all the rows that chose it."""
         out, x, x_stride, repeats, bias, chosen, rows, experts, outputs, inputs, columns = arguments[0][:11]
-        weight, scales, height, width = arguments[0][11:]
+        most, weight, scales, height, width = arguments[0][11:]
         stripes = -(-outputs // columns)
         expert, left = expert_of(chosen, rows, experts, task // stripes, task == 0), task % stripes * columns
         if expert < 0:
@@ -122,18 +133,22 @@ def _kernel_for(dtype: str) -> Kernel:
             if count == DOT_ROWS or (count and row == rows - 1):
                 for column in range(left, left + gap):
                     across = -(-(right - column) // gap)
-                    tile(table, count, weight, column, gap, across, inputs, scales, height, width)
+                    for k in range(0, inputs, most):
+                        tile(
+                            table, count, weight, column, gap, across,
+                            inputs, k, min(most, inputs - k), scales, height, width,
+                        )  # fmt: skip
                 count = 0
         return 0
 
     multiply.__name__ = f"multiply_grouped_{dtype}"  # a cache file each
-    return Kernel(multiply, "q" * 15)
+    return Kernel(multiply, "q" * 16)
 
 
 _KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES} | {
     torch.uint8: _kernel_for("fp8")
 }
-_FP8_PANELS = panels.PanelProduct("fp8", fp8_tiles.read)
+_FP8_PANELS = panels.PanelProduct("fp8", fp8_tiles.read, 8)
 
 
 def _fp8_addresses(weight: Fp8Matrix, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
@@ -149,9 +164,10 @@ def _multiply(
     out = x.new_empty(rows, outputs)
     if rows and outputs:
         columns = even_share(outputs, _TASK_BYTES // (inputs * stored.itemsize + 1) + 1, 4 * DOT_COLUMNS)
+        depth = pass_depth(inputs) if experts is None else max(inputs, 1)  # experts have no other kernel
         if _KERNELS[stored.dtype](
             min(rows, count) * -(-outputs // columns), out.data_ptr(), *row_view("x", x, (tokens, inputs)),
-            rows // tokens, bias, chosen, rows, count, outputs, inputs, columns, *weight,
+            rows // tokens, bias, chosen, rows, count, outputs, inputs, columns, depth, *weight,
         ):  # fmt: skip
             raise IndexError(f"An expert's number is outside 0 to {count - 1}.")
     return out

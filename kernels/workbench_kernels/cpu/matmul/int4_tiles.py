@@ -14,10 +14,13 @@ from workbench_kernels.cpu.vectors import INT, NOTHING, primitive
 from workbench_kernels.int4 import BLOCK
 
 TILE_ROWS, TILE_COLUMNS = 4, 4 if REGISTERS == 32 else 2
+LONE_COLUMNS = 4  # for a single token: with fewer sums, every addition would wait for the last
+# A block's registers of inputs, in the order in which they are summed: a byte's two halves are used together.
+ORDER = tuple(i + half for i in range(BLOCK // 2 // LANES) for half in (0, BLOCK // 2 // LANES))
 _AHEAD = 2048  # bytes
 
 Column = tuple[Value, Value, Value]  # the addresses of one group's codes, zero and scale
-Sums = list[list[list[Value]]]  # stack slots, by row of x, column and chain
+Sums = list[list[Value]]  # stack slots, by row of x and column
 
 
 def _table(emit: Emitter, name: str, rows: Callable[[int], Value], zero_address: Value) -> Value:
@@ -78,8 +81,8 @@ def _add_widened(emit: Emitter, group: int, xs: list[Value], columns: list[Colum
             weights = [widen(b.lshr(pair, ints(4 * half))) for widen, pair in zip(wideners, pairs)]
             for x, row in zip(xs, totals):
                 inputs = emit.load(emit.offset(x, first + half * BLOCK // 2, 4))
-                for weight, chains in zip(weights, row):
-                    accumulate(emit, chains[half % len(chains)], inputs, weight)
+                for weight, total in zip(weights, row):
+                    accumulate(emit, total, inputs, weight)
 
 
 def _dot_products(
@@ -87,21 +90,13 @@ def _dot_products(
 ) -> list[Value]:
     """For each address in `xs`, its products with the columns, in one short vector."""
     b = emit.builder
-    # A lone row keeps two sums for each column, or every addition would wait for the last.
-    chains = 2 if len(xs) == 1 else 1
-    totals = [
-        [[cgutils.alloca_once_value(b, floats(0.0)) for _ in range(chains)] for _ in columns] for _ in xs
-    ]
+    totals = [[cgutils.alloca_once_value(b, floats(0.0)) for _ in columns] for _ in xs]
     with cgutils.for_range(b, groups) as loop:
         here = [advanced(emit, group, column, loop.index) for column in columns]
         for codes, _, _ in here:
             emit.prefetch(emit.offset(codes, _AHEAD))
         _add_widened(emit, group, [emit.offset(x, loop.index, 4 * group) for x in xs], here, totals)
-
-    def total(sums: list[Value]) -> Value:
-        return b.fadd(*map(b.load, sums)) if chains == 2 else b.load(sums[0])
-
-    return [emit.four_sums([total(sums) for sums in row]) for row in totals]
+    return [emit.four_sums([b.load(total) for total in row]) for row in totals]
 
 
 def advanced(emit: Emitter, group: int, column: Column, groups: Value) -> Column:
@@ -116,12 +111,14 @@ def int4_tile(group: int) -> Any:
     def tile(emit: Emitter, *arguments: Value) -> None:
         out, out_stride, out_step, x, x_stride, rows, codes, zeros, scales, stride, width, groups = arguments
         b = emit.builder
-        starts = clamped_rows(emit, I64(0), stride, width, TILE_COLUMNS)
+        starts = clamped_rows(emit, I64(0), stride, width, LONE_COLUMNS)
         columns = [advanced(emit, group, (codes, zeros, scales), start) for start in starts]
-        for count in range(1, TILE_ROWS + 1):
-            with b.if_then(b.icmp_signed("==", rows, I64(count))):
+        lone = b.icmp_signed(">", width, I64(TILE_COLUMNS))
+        shapes = [(count, TILE_COLUMNS, b.not_(lone)) for count in range(1, TILE_ROWS + 1)]
+        for count, across, fits in shapes + [(1, LONE_COLUMNS, lone)] * (LONE_COLUMNS > TILE_COLUMNS):
+            with b.if_then(b.and_(fits, b.icmp_signed("==", rows, I64(count)))):
                 xs = [emit.offset(x, row, x_stride) for row in range(count)]
-                for row, sums in enumerate(_dot_products(emit, group, xs, columns, groups)):
+                for row, sums in enumerate(_dot_products(emit, group, xs, columns[:across], groups)):
                     add_to_row(emit, emit.offset(out, row, out_stride), out_step, width, sums)
 
     return tile

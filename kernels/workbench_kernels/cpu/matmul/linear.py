@@ -10,11 +10,17 @@ from workbench_kernels.cpu.checks import address, packed, refusal
 from workbench_kernels.cpu.emit import ITEM_BYTES, Emitter, Value
 from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.matmul import panels
-from workbench_kernels.cpu.matmul.tiles import CACHE_LINE, DOT_COLUMNS, DOT_ROWS, dot_tile
+from workbench_kernels.cpu.matmul.tiles import (
+    CACHE_LINE,
+    DOT_COLUMNS,
+    DOT_ROWS,
+    dot_tile,
+    next_block,
+    pass_depth,
+)
 from workbench_kernels.cpu.target import LANES
 from workbench_kernels.cpu.vectors import load_within, splat, store_within
 
-_DEPTH = 1536  # inputs per pass, so that one tile's rows of x stay in the first-level cache
 _ROWS = 72  # tokens per task, so that a pass over all of them stays in the second
 _PANEL = 24  # outputs that use one tile's rows of x before the next is loaded
 _STREAM_AHEAD = 2048  # bytes
@@ -38,32 +44,34 @@ def _kernel_for(dtype: str) -> Kernel:
                 start = load_within(bias, column, right) if bias else splat(0.0)
                 store_within(out + 4 * row * outputs, column, right, start)
 
-        passes = -(-(bottom - top) // DOT_ROWS)
-        pace, stride = -(-CACHE_LINE // passes), size * inputs
+        turns = -(-(bottom - top) // DOT_ROWS)
+        pace, stride = -(-CACHE_LINE // turns), size * inputs
         # With one tile of tokens, memory sets the speed, and it serves a few long streams best: a tile's
-        # columns lie `gap` apart. With more, each pass over a panel prefetches its share of the next.
+        # columns lie `gap` apart. With more, each turn at a panel prefetches its share of the next.
         streams = tokens <= DOT_ROWS
         gap = -(-(right - left) // DOT_COLUMNS) if streams else 1
         end, panel, step = (left + gap, gap, 1) if streams else (right, _PANEL, DOT_COLUMNS)
-        for k in range(0, inputs, depth):
+        by_tile, k, first = streams and inputs > depth, 0, left
+        panel = 1 if by_tile else panel
+        while k < inputs and first < end:
             length = min(depth, inputs - k)
-            for first in range(left, end, panel):
-                next_panel = panel * stride if first + panel < end else (left - first) * stride + size * depth
-                row, ahead = top, _STREAM_AHEAD if streams else next_panel
-                for turn in range(passes):
-                    count = (bottom - row) // (passes - turn)
-                    for column in range(first, min(first + panel, end), step):
-                        width = DOT_COLUMNS
-                        if column + (width - 1) * gap >= right:
-                            width = -(-(right - column) // gap)
-                        dot(
-                            out + 4 * (row * outputs + column), 4 * outputs, 4 * gap,
-                            x + 4 * (row * inputs + k), 4 * inputs, count,
-                            weight + column * stride + size * k, gap * stride, width,
-                            length, ahead, pace,
-                        )  # fmt: skip
-                    row += count
-                    ahead += size * length * pace // CACHE_LINE
+            next_panel = panel * stride if first + panel < end else (left - first) * stride + size * depth
+            row, ahead = top, _STREAM_AHEAD if streams else next_panel
+            for turn in range(turns):
+                count = (bottom - row) // (turns - turn)
+                for column in range(first, min(first + panel, end), step):
+                    width = DOT_COLUMNS
+                    if column + (width - 1) * gap >= right:
+                        width = -(-(right - column) // gap)
+                    dot(
+                        out + 4 * (row * outputs + column), 4 * outputs, 4 * gap,
+                        x + 4 * (row * inputs + k), 4 * inputs, count,
+                        weight + column * stride + size * k, gap * stride, width,
+                        length, ahead, pace,
+                    )  # fmt: skip
+                row += count
+                ahead += size * length * pace // CACHE_LINE
+            k, first = next_block(k, depth, inputs, first, panel, left, end, by_tile)
         return 0
 
     multiply.__name__ = f"multiply_{dtype}"  # a cache file each
@@ -79,7 +87,10 @@ def _reader(dtype: str) -> panels.Reader:
 
 
 _KERNELS = {getattr(torch, dtype): _kernel_for(dtype) for dtype in ITEM_BYTES}
-_PANELS = {getattr(torch, dtype): panels.PanelProduct(dtype, _reader(dtype)) for dtype in ITEM_BYTES}
+_PANELS = {
+    getattr(torch, dtype): panels.PanelProduct(dtype, _reader(dtype), 8 * size)
+    for dtype, size in ITEM_BYTES.items()
+}
 
 
 @lru_cache(maxsize=1024)
@@ -91,14 +102,9 @@ def _plan(tokens: int, outputs: int, inputs: int, threads: int) -> tuple[int, in
     bands, streams = -(-tokens // rows), tokens <= DOT_ROWS
     fewest = _TASK_WEIGHTS * DOT_ROWS // (inputs * rows) + 1
     most = max(fewest, outputs * bands // (threads * _TASKS_PER_THREAD))
-    if streams:
-        columns, depth = even_share(outputs, most, DOT_COLUMNS), inputs
-    else:
-        columns, depth = (
-            even_share(outputs, min(most, _MAX_COLUMNS), _PANEL),
-            even_share(inputs, _DEPTH, 32),
-        )
-    return bands * -(-outputs // columns), rows, columns, depth
+    most, unit = (most, DOT_COLUMNS) if streams else (min(most, _MAX_COLUMNS), _PANEL)
+    columns = even_share(outputs, most, unit)
+    return bands * -(-outputs // columns), rows, columns, pass_depth(inputs)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None = None) -> Tensor:

@@ -1,15 +1,21 @@
 """The two inner loops, each with a tile of sums held in registers. Strides are in bytes.
 
 `dot_tile` runs its vectors along the summed axis, so it reads weights and keys as they are stored.
-`outer_tile` runs them along the result's rows, as attention needs for its values.
+`outer_tile` runs them along the result's rows, as attention needs.
+
+A product with weights has one order of summing, whichever kernel computes it. The inputs are cut into passes
+by `pass_depth`. Within a pass, lane l sums inputs l, l + LANES and so on. `four_sums` then adds the lanes,
+and the passes join the bias in turn. So a token's result does not depend on how many others there are.
 """
 
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.extending import register_jitable
 
 from workbench_kernels.cpu.emit import F32, I64, ITEM_BYTES, Emitter, Value, floats
+from workbench_kernels.cpu.launch import even_share
 from workbench_kernels.cpu.target import LANES, REGISTERS
 from workbench_kernels.cpu.vectors import INT, NOTHING, primitive
 
@@ -17,6 +23,25 @@ DOT_ROWS, DOT_COLUMNS = (6, 4) if REGISTERS == 32 else (4, 3)
 OUTER_ROWS, OUTER_VECTORS = 4, 4 if REGISTERS == 32 else 2
 OUTER_WIDTH = OUTER_VECTORS * LANES
 CACHE_LINE = 64
+MAX_DEPTH = 1536  # inputs per pass, so that one tile's rows of x stay in the first-level cache
+
+
+def pass_depth(inputs: int) -> int:
+    """A multiple of every 4-bit group and FP8 block."""
+    return even_share(max(inputs, 1), MAX_DEPTH, 128)
+
+
+@register_jitable
+def next_block(
+    k: int, depth: int, inputs: int, first: int, panel: int, left: int, end: int, by_tile: bool
+) -> tuple[int, int]:
+    """The next pass's first input and output. `by_tile` keeps to one tile, so that it is read in order.
+
+    One flat loop serves both orders, because a further loop around a tile slows it by a tenth.
+    """
+    if by_tile:
+        return (k + depth, first) if k + depth < inputs else (0, first + panel)
+    return (k, first + panel) if first + panel < end else (k + depth, left)
 
 
 def accumulate(emit: Emitter, total: Value, a: Value, b: Value) -> None:
@@ -92,11 +117,11 @@ def dot_tile(dtype: str) -> Any:
     return tile
 
 
-def outer_tile(*, masked: bool = False, start: str = "out") -> Any:
-    """The primitive for out[r, :] = start + the sum over i of a[r, i] * b[i, :], for 1 to OUTER_ROWS rows.
+def outer_tile(*, masked: bool = False, from_zero: bool = False) -> Any:
+    """The primitive for out[r, :] += the sum over i of a[r, i] * b[i, :], for 1 to OUTER_ROWS rows.
 
     Rows of b and out have OUTER_WIDTH items, or if `masked` as many as the last argument, up to that.
-    `start` is "zero", "out", or "scaled": out times the row of factors at the last argument.
+    With `from_zero`, what `out` held is ignored.
     """
 
     @primitive(NOTHING, *[INT] * 10)
@@ -119,12 +144,11 @@ def outer_tile(*, masked: bool = False, start: str = "out") -> Any:
                 factor = emit.splat(builder.load(emit.pointer(emit.offset(source, loop.index, a_step), F32)))
                 for vector, total in zip(vectors, row):
                     accumulate(emit, total, factor, vector)
-        factors = load_row(last) if start == "scaled" else [floats(1.0)] * OUTER_VECTORS
         for index, row in enumerate(totals):
             with cgutils.if_likely(builder, builder.icmp_signed(">", rows, I64(index))):
                 address, values = emit.offset(out, index, out_stride), [builder.load(total) for total in row]
-                if start != "zero":
-                    values = list(map(emit.fma, load_row(address), factors, values))
+                if not from_zero:
+                    values = list(map(builder.fadd, load_row(address), values))
                 for column, mask, value in zip(columns, masks, values):
                     emit.store(emit.offset(address, column, 4), value, mask)
 

@@ -21,7 +21,9 @@ from workbench_kernels.cpu.vectors import INT, NOTHING, primitive
 from workbench_kernels.integer import GROUPS, INPUT_LIMITS, TILE
 
 TILE_ROWS = 8 * LANES // TILE  # which makes eight registers of sums
-STREAMS = 2
+# For one token: the tiles that are read side by side, and how many bytes ahead they are fetched. The first
+# pair was tuned on a Zen 5, where it is up to 1.5 times as quick, and the second on an EPYC with AVX2 alone.
+STREAMS, AHEAD = (1, 8192) if LANES == 16 else (2, 1536)
 _COLUMNS = range(0, TILE, LANES)
 _CHARS, _SHORTS = ir.VectorType(I8, 4 * LANES), ir.VectorType(I16, 2 * LANES)
 _SMALLEST, _ROUNDER = 2.0**-126, 1.5 * 2**23  # adding the second leaves the nearest integer in the low bits
@@ -142,7 +144,7 @@ def integer_tiles(bits: int) -> Any:
     """The primitive that multiplies 1 to TILE_ROWS rows by 1 to STREAMS tiles, which lie `gap` apart.
 
     For each row, `table` has the address of its records and that of its results. For each cache line of codes
-    that is read one is prefetched, starting `ahead` bytes past the tile's start and moving on by `pace` bytes.
+    that is read one is prefetched, from `ahead` bytes past the tile's start on, in steps of `pace` bytes.
     """
 
     @primitive(NOTHING, *[INT] * 13)

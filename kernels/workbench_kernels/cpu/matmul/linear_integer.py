@@ -13,6 +13,7 @@ from workbench_kernels.cpu.checks import address, refusal, row_view
 from workbench_kernels.cpu.launch import Kernel, even_share
 from workbench_kernels.cpu.matmul.grouped import BAD_EXPERT, choices_of, expert_of
 from workbench_kernels.cpu.matmul.integer_tiles import (
+    AHEAD,
     STREAMS,
     TILE_ROWS,
     integer_tiles,
@@ -26,7 +27,6 @@ from workbench_kernels.cpu.vectors import load_within, read_int32, stack_floats,
 from workbench_kernels.integer import GROUPS, TILE, IntegerMatrix
 
 _BAND = 128  # rows that pass by a tile of weights before the next is read
-_AHEAD = 1536  # bytes
 _TASK_INPUTS = 1 << 15  # that are rounded in one task
 _TASK_PRODUCTS = 1 << 18  # the fewest worth handing to another thread
 _TASKS_PER_THREAD = 8
@@ -70,11 +70,11 @@ def _kernels_for(bits: int) -> tuple[Kernel, Kernel]:
                 write_int64(table, 2 * held + 1, out + 4 * row * outputs)
                 held += 1
             if held == _BAND or (held and row == rows - 1):
-                # With one pass, memory sets the speed, and it serves a few long streams best. With more,
+                # With one pass, memory sets the speed, and it serves long streams best. With more,
                 # each pass prefetches its share of the next tile.
                 passes = -(-held // TILE_ROWS)
                 gap = -(-(end - first) // (STREAMS if passes == 1 else 1))
-                pace, ahead = -(-CACHE_LINE // passes), _AHEAD if passes == 1 else size
+                pace, ahead = -(-CACHE_LINE // passes), AHEAD if passes == 1 else size
                 for index in range(first, first + gap):
                     done = 0
                     for turn in range(passes):

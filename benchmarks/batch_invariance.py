@@ -1,6 +1,6 @@
 """What `batch_invariant=True` costs, on a seventh of Qwen2-VL-2B with random weights.
 
-    python benchmarks/batch_invariance.py [--against CHECKOUT] [--weights bfloat16 awq] [--rounds 7] [--cpu-time]
+    python benchmarks/batch_invariance.py [--against CHECKOUT] [--weights bfloat16 awq] [--rounds 7]
 
 The other side is `batch_invariant=False`. On a CPU both run the same kernels, but for one 4-bit product, so
 `--against` takes the other side from another checkout of this repository. The sides take turns, each in a

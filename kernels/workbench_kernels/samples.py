@@ -120,7 +120,7 @@ class Samples:
         return IntegerMatrix(codes.view(torch.int32), groups_of, sizes, bits, shape)
 
     def on_grid(self, arguments: Arguments) -> Arguments:
-        """The arguments of a product with an `IntegerMatrix`, with inputs that rounding leaves as they are."""
+        """The arguments of a product with an `IntegerMatrix`, with inputs that rounding leaves alone."""
         x = arguments[0].mul_(32).round_().clamp_(-127, 127)
         x[:, :: min(GROUPS.values())] = 127
         return x.div_(32), *arguments[1:]

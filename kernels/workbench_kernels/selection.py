@@ -121,5 +121,5 @@ def _plain(reason: str, names: Iterable[str] = OP_NAMES) -> Offer:
 
 
 def _assemble(served: Offer) -> Ops:
-    functions = {name: function for name, (function, _) in served.items()}
+    functions: dict[str, Any] = {name: function for name, (function, _) in served.items()}
     return Ops(**functions, choices={name: choice for name, (_, choice) in served.items()})

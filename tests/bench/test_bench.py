@@ -199,6 +199,27 @@ def test_peak_memory_on_windows_needs_no_resource_module(monkeypatch):
     assert isolation._peak_bytes() == 123
 
 
+def test_the_quantization_suite_rounds_only_one_side(bench, monkeypatch):
+    loaded, start = [], our_engine.OurEngine.__init__
+
+    def record(self, *arguments):
+        start(self, *arguments)
+        loaded.append(self.llm.ask([], "Hello", max_tokens=1).settings["quantization"])
+
+    monkeypatch.setattr(our_engine.OurEngine, "__init__", record)
+    status, rows, _ = bench("quantization --quantization int8 --rounds 1 --cases decode --batches 2")
+    assert status == 0 and loaded == ["int8", None]
+    assert any("batch 2" in work for work in rows)
+
+
+def test_llama_cpp_is_timed_at_every_width(capsys):
+    pytest.importorskip("gguf"), pytest.importorskip("llama_cpp")
+    assert main(["bench", "llama.cpp", "--shape", "tiny", "--rounds", "1", "--steps", "2", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row[1] for row in rows] == ["BF16"] * 3 + ["Q8_0"] * 3 + ["Q4_0"] * 3
+    assert all(row[-1].endswith("x") for row in rows)
+
+
 def test_a_packed_shape_loads_in_4_bits(tmp_path):
     with LLM(shapes.write_checkpoint("tiny-awq", tmp_path), quantization="awq") as llm:
         assert len(llm.ask(None, "Hello", max_tokens=3, ignore_eos=True).tokens) == 3
@@ -219,6 +240,10 @@ def test_both_readers_give_the_same_pixels(tmp_path, monkeypatch):
         (["--batches", "8", "0"], "--batches=0"),
         (["server", "--quick"], "leave it out for server"),
         (["--cases", "staggered", "--batches", "8"], "--batches applies to decode and sampling"),
+        (["quantization", "--shape", "tiny"], "needs --quantization int8"),
+        (["llama.cpp", "--model", "shapes"], "give --shape, not --model"),
+        (["llama.cpp", "--shape", "tiny", "--quantization", "int8"], "leave out --quantization"),
+        (["llama.cpp", "--shape", "qwen3.5-0.8b"], "give --shape one of"),
     ],
 )
 def test_bad_flags_are_refused(arguments, message, capsys):

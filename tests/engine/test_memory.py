@@ -99,5 +99,5 @@ def test_the_refusal_comes_before_any_weight_is_fetched(tmp_path, monkeypatch):
     pretend_memory(monkeypatch, 64 * GIB)
     monkeypatch.setattr(Checkpoint, "fetch_weights", lambda _: pytest.fail("fetched"))
     for ranks in 1, 2:
-        with pytest.raises(InputError, match=r"GiB of memory.*would fit: a 4-bit release"):
+        with pytest.raises(InputError, match=r"GiB of memory.*would fit: .*a 4-bit release"):
             LLM(tmp_path, device="cpu", tensor_parallel_size=ranks)

@@ -22,7 +22,7 @@ def test_a_card_agrees_with_the_reference_ops_on_the_cpu(qwen_folder, tmp_path, 
     with LLM(qwen_folder, device="cpu", kernels="reference") as plain:
         expected = plain.chat(conversations, GREEDY)
     with LLM(qwen_folder, device=device, dtype="float32", enforce_eager=enforce_eager) as llm:
-        assert device == "cpu" or "paged_attention   triton" in llm.explain()
+        assert device == "cpu" or llm._runtime.ops.choices["paged_attention"].backend == "triton"
         for result, wanted in zip(llm.chat(conversations, GREEDY), expected):
             assert result.outputs[0].token_ids == wanted.outputs[0].token_ids
             assert result.outputs[0].cumulative_logprob == pytest.approx(
@@ -68,6 +68,16 @@ def test_every_family_agrees_with_the_cpu(name, tmp_path, device):
             wanted.outputs[0].cumulative_logprob, abs=1e-3
         )
         torch.testing.assert_close(got.attention(0).weights, wanted.attention(0).weights, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_weights_rounded_on_a_card_keep_the_boxes(quantization, device):
+    with LLM("shapes", device=device, quantization=quantization) as llm:
+        scores = [
+            iou(llm.ask(picture, prompt).boxes[0], shape.xyxy(*picture.size))
+            for picture, prompt, shape in map(find_task, range(20))
+        ]
+    assert sum(scores) / len(scores) > 0.8
 
 
 def test_4_bit_float16_errs_no_more_than_twice_what_transformers_does(tmp_path, device):

@@ -1,4 +1,4 @@
-"""`batch_invariant` on a card: the same bits in any mix, with graphs and without. test_kernels has the ops."""
+"""`batch_invariant` on a card: the same bits in any mix, with graphs and without."""
 
 import pytest
 
@@ -17,5 +17,6 @@ pytestmark = pytest.mark.gpu
         ("qwen3_5_moe", "float16"),
     ],
 )
-def test_random_mixes_give_the_same_bits(name, dtype, device, tmp_path):
-    assert count_changed(BUILDERS[name](tmp_path), device=device, dtype=dtype, batch_invariant=True) == 0
+def test_random_mixes_give_the_same_bits(name, dtype, tmp_path):
+    """A rehearsal may lack the CPU kernels, so this takes no `device`. tests/repeatable runs on a CPU."""
+    assert count_changed(BUILDERS[name](tmp_path), device="cuda", dtype=dtype, batch_invariant=True) == 0

@@ -17,7 +17,7 @@ from tests.kernels.triton_launches import card, loop_instructions, recorded_laun
 from workbench_kernels import PAGE_SIZE, Fp8Matrix, PagedBatch, Segments, select_ops  # noqa: E402
 from workbench_kernels.contract import Draws  # noqa: E402
 from workbench_kernels.int4 import Int4Matrix  # noqa: E402
-from workbench_kernels.integer import IntegerMatrix
+from workbench_kernels.integer import IntegerMatrix  # noqa: E402
 
 # The most shared memory that one block may ask for, by compute capability.
 SHARED_LIMITS = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}

@@ -58,6 +58,11 @@ def watched_run(kernel, grid, *args, **options):
             assert len(np.unique(shares)) == len(shares), "two programs share an element of a state"
 
 
+def plain_matmul(a, b, dtype):
+    """The interpreter's `dot` is NumPy's. Its BLAS may round a row by its place in the tile."""
+    return np.einsum("...mk,...kn->...mn", a.astype(dtype), b.astype(dtype))
+
+
 def main(dtype_name):
     device, dtype = torch.device("cpu"), getattr(torch, dtype_name)
     failures = {}
@@ -67,7 +72,8 @@ def main(dtype_name):
                 device, dtype, "triton", self_check=False, batch_invariant=wants_invariance(name)
             )
         try:
-            with mock.patch.object(launch, "run", watched_run):
+            matmul = plain_matmul if wants_invariance(name) else np.matmul
+            with mock.patch.object(launch, "run", watched_run), mock.patch.object(np, "matmul", matmul):
                 run_case(name, ops, device, dtype)
             failures[f"{capability}-{name}"] = None
         except Exception:

@@ -14,7 +14,7 @@ from workbench_kernels import PAGE_SIZE
 
 
 def random_requests(seed, count, longest=120, sides=(40, 220)):
-    """(messages, params, edits) of each. Pictures and openings repeat, so that caches have something to share."""
+    """(messages, params, edits) of each. Pictures and openings repeat, so that the caches are used."""
     rng = random.Random(seed)
     pictures = [texture(rng.randint(*sides), rng.randint(*sides), number) for number in range(3)]
     words, requests = rng.choices(WORDS, k=longest), []
@@ -71,7 +71,9 @@ def count_changed(folder, seed=0, count=8, mixes=2, **settings):
             shape = {"max_num_batched_tokens": rng.randint(5, 70), **tight} if mix % 2 else {}
             with wb.LLM(folder, **shape, **settings) as llm:
                 use_threads(llm, rng.choice([2, 3, 5]))
-                for _ in range(2):  # the second finds what the first has cached
+                for turn in range(12):  # the second finds what the first has cached
+                    if turn >= 2 and (not shape or llm._runtime.engine.stats().preemptions):
+                        break
                     order = rng.sample(range(count), count)
                     for index, result in zip(order, answer(llm, [requests[index] for index in order])):
                         changed += bits(result) != bits(results[index])

@@ -1,4 +1,4 @@
-"""Each op gives a token the same bits in any call. The CPU kernels, Triton's interpreter and a card run these."""
+"""Each op gives a token the same bits in any call. A CPU, Triton's interpreter and a card run these."""
 
 import random
 from itertools import pairwise

@@ -13,6 +13,7 @@ from workbench.cli import main
 from workbench.engine.in_flight import read_summaries
 from workbench.engine.sampler import summarise
 from workbench_kernels import select_ops
+from workbench_kernels.cpu import target
 from workbench_kernels.selfcheck import OpCheck
 
 
@@ -41,7 +42,7 @@ def test_weights_rounded_while_loading(qwen_folder, quantization):
 
 
 def test_fp8(tmp_path):
-    source = qwen_moe.build_qwen3_vl_moe(tmp_path / "source")
+    source = BUILDERS["qwen3_5_moe"](tmp_path / "source")
     folder, _ = qwen_moe.to_fp8(
         source, tmp_path / "fp8", qwen_moe.one_by_one(qwen_moe.read(source)), (64, 128)
     )
@@ -96,7 +97,7 @@ def test_what_cannot_be_invariant_is_refused_by_name(qwen_folder, settings, caus
 
 
 def test_a_kernel_that_fails_its_self_check_ends_the_promise(monkeypatch, tmp_path):
-    monkeypatch.setattr("workbench_kernels.cpu.target.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(target, "cache_folder", lambda: tmp_path)
     failed = {"gelu": OpCheck(1.0, 0.0)}
     monkeypatch.setattr("workbench_kernels.selection.check_ops", lambda *_, **__: failed)
     with pytest.warns(RuntimeWarning, match="gelu"):

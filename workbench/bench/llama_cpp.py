@@ -85,9 +85,9 @@ def compare(
         ["Ours", "Theirs", "Work", "workbench", "llama.cpp", "Ratio"],
     )
     table.notes.append(
-        f"{f'Medians of {rounds} rounds' if rounds > 1 else 'One round'} on {torch.get_num_threads()} threads, "
-        f"with llama-cpp-python {version('llama-cpp-python')}. {steps} decode steps after prompts of "
-        f"{PROMPT_TOKENS} tokens."
+        f"{f'Medians of {rounds} rounds' if rounds > 1 else 'One round'} on {torch.get_num_threads()} "
+        f"threads, with llama-cpp-python {version('llama-cpp-python')}. {steps} decode steps after prompts "
+        f"of {PROMPT_TOKENS} tokens."
     )
     for quantization, format_name in WIDTHS.items():
         ours = {"max_num_seqs": max(batches), **settings, "device": "cpu", "quantization": quantization}

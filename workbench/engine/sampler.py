@@ -216,7 +216,7 @@ def summarise(logits: Tensor, chosen: Tensor, top: int, ops: Ops) -> Tensor:
 
 
 def _likeliest(logprobs: Tensor, top: int, ops: Ops) -> tuple[Tensor, Tensor]:
-    """Values and ids. The order in which `topk` lists ties changes with `top`, which a neighbour may raise."""
+    """Values and ids. How `topk` orders ties changes with `top`, which a neighbour may raise."""
     if not ops.batch_invariant:
         return logprobs.topk(top)
     # A magnitude's bits have its order. With the id below them, no two keys tie.

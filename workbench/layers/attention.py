@@ -104,7 +104,7 @@ def _knock_out_in_one_order(
     q: Tensor, keys: Tensor, values: Tensor, out: Tensor, changed: np.ndarray, indices: np.ndarray,
     knockouts: Sequence[Knockout], scale: float, ops: Ops,
 ) -> None:  # fmt: skip
-    """Redo the `changed` rows of `out`. A row's sums run to the end of its own block of keys, in any chunk."""
+    """Redo the `changed` rows of `out`. A row's sums run to the end of its block of keys, in any chunk."""
     heads, kv_heads, ends = q.shape[1], len(keys), (indices[changed] // _KEY_BLOCK + 1) * _KEY_BLOCK
     for end in np.unique(ends).tolist():
         k, v = (F.pad(x, (0, 0, 0, end - x.shape[1])) for x in (keys, values))  # which may also cut them

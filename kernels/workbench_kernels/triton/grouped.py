@@ -49,7 +49,7 @@ def _widen(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _centred(words: tl.tensor, zero: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """code - zero for the codes in each row of words. It has at most 8 bits, so any dtype holds it exactly."""
+    """code - zero for the codes in each row of words. It has at most 8 bits, so it is exact in any dtype."""
     fields = words[:, :, None] >> (tl.arange(0, 32 // BITS) * BITS)[None, None, :] & (1 << BITS) - 1
     # These are the bits of 2^23 plus the code, which spares a slow conversion.
     raised = (fields | 0x4B000000).to(tl.float32, bitcast=True)

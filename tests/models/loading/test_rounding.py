@@ -6,14 +6,17 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.support.adapters import adapted
 from tests.support.cases import texture
 from tests.support.families import BUILDERS
+from tests.support.quantized import quantize
 from workbench.errors import InputError
 from workbench.layers.linear import Linear
 from workbench.layers.quantized.linear_integer import IntegerLinear
 from workbench.layers.weights.parameter import allocate
 from workbench.layers.weights.shard_range import ShardRange
 from workbench.samples.scenes import Shape, render
+from workbench_kernels.integer import round_inputs
 
 SCENE = render(
     [Shape("red", "circle", (0.1, 0.15, 0.4, 0.45)), Shape("blue", "square", (0.55, 0.55, 0.85, 0.85))],
@@ -70,8 +73,8 @@ def test_a_shard_holds_its_own_rows_and_columns_and_zeros_past_the_end():
 
 
 @pytest.mark.parametrize("name", BUILDERS)
-def test_every_family_stays_near_its_unrounded_logprobs(name, tmp_path):
-    """The reference ops compute the same from the same integers, with no rounding of inputs."""
+def test_every_family_stays_near_its_unrounded_activations(name, tmp_path):
+    """By the median token, since a near tie in a router may send one to another expert."""
     folder, ask = BUILDERS[name](tmp_path), {"max_tokens": 3, "ignore_eos": True}
     with wb.LLM(folder, device="cpu") as llm:
         base = llm.ask(texture(120, 90), "What is this?", **ask)
@@ -80,7 +83,7 @@ def test_every_family_stays_near_its_unrounded_logprobs(name, tmp_path):
     for quantization in "int8", "int4":
         with wb.LLM(folder, device="cpu", quantization=quantization) as llm:
             found = llm.ask(texture(120, 90), "What is this?", **ask).activations("resid_post", layer=0)
-            errors[quantization] = float((found - exact)[:-3].norm() / exact[:-3].norm())
+            errors[quantization] = float(((found - exact).norm(dim=1) / exact.norm(dim=1))[:-3].median())
     assert 0 < errors["int8"] < 0.03 and errors["int8"] < errors["int4"] < 0.3
 
 
@@ -111,7 +114,8 @@ def test_a_tied_4_bit_head_gives_exact_logits_for_the_likely_tokens(shapes):
     exact, found = hidden @ model.model.embed_tokens.weight.float().T, model.logits(hidden, runtime.ops)
     likely = exact.topk(5).indices
     torch.testing.assert_close(found.gather(1, likely), exact.gather(1, likely), atol=1e-5, rtol=1e-5)
-    assert 0.01 < (found - exact).norm() / exact.norm() < 0.1
+    rough = round_inputs(hidden, 4) @ rounded(model.model.embed_tokens.weight, 4).T
+    assert (~torch.isclose(found, rough, atol=1e-4)).sum(1).max() == 32
 
 
 def test_a_run_is_not_resumed_at_another_width(shapes, tmp_path):
@@ -120,7 +124,34 @@ def test_a_run_is_not_resumed_at_another_width(shapes, tmp_path):
         shapes(None).sweep(media=SCENE, prompt=FIND, out=tmp_path / "run")
 
 
-def test_what_cannot_be_rounded_is_refused():
-    packed = {"quantization_config": {"quant_method": "awq"}}
+def test_what_cannot_be_rounded_is_refused(qwen_folder, tmp_path):
+    packed = quantize(qwen_folder, tmp_path / "awq", "awq", group=32)[0]
     with pytest.raises(InputError, match="already quantised with awq"):
-        wb.LLM("shapes", quantization="int4", hf_overrides=packed)
+        wb.LLM(packed, quantization="int4")
+    with pytest.raises(InputError, match="'int8' is for our own families"):
+        wb.LLM("shapes", quantization="int8", model_impl="transformers")
+
+
+def test_two_ranks_round_their_own_parts(shapes):
+    one = shapes("int8").ask(SCENE, FIND)
+    with wb.LLM("shapes", device="cpu", quantization="int8", tensor_parallel_size=2) as llm:
+        two = llm.ask(SCENE, FIND)
+    assert two.text == one.text
+    assert two.outputs[0].cumulative_logprob == pytest.approx(one.outputs[0].cumulative_logprob, abs=0.05)
+
+
+def test_an_adapter_stays_beside_the_rounded_weights(qwen, qwen_folder, qwen_oracle, tmp_path):
+    adapted(qwen_oracle, tmp_path, target_modules=["q_proj", "down_proj"])
+
+    def stream(llm):
+        return llm.ask(None, "What is this?", max_tokens=1).activations("resid_post", layer=0)[:-1]
+
+    tuned, small = (
+        stream(wb.LLM(qwen_folder, device="cpu", adapter=tmp_path, quantization=q)) for q in (None, "int8")
+    )
+    assert (small - tuned).norm() < 0.1 * (stream(qwen) - tuned).norm()
+
+
+def test_verify_says_that_the_reference_was_not_rounded(shapes):
+    report = shapes("int4").ask(SCENE, FIND).verify()
+    assert not report.ok and "quantization='int4' rounds the weights" in str(report)

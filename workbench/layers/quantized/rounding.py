@@ -7,7 +7,7 @@ from torch import Tensor
 from workbench_kernels.integer import GROUPS
 
 _TINY = torch.finfo(torch.float32).tiny
-# How many steps a group's lowest and highest weight may lie outside the grid. A finer grid fits the rest better.
+# How many steps a group's lowest and highest weight may lie outside the grid, which is then finer.
 _OVERHANGS = ((0, 0), (0.6, 0), (0, 0.6), (0.6, 0.6))
 
 

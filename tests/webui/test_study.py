@@ -151,7 +151,7 @@ class Client:
         for name_sent, path in dict(files).items():
             [found] = httpx.post(f"{self.url}gradio_api/upload", files={"files": path.read_bytes()}).json()
             stored.append({"stored": "/".join(found.split("/")[-2:]), "name": name_sent})
-        fields = {f"study.{key}": text for key, text in dict(fields, max_tokens="1").items()}
+        fields = {f"study.{key}": text for key, text in ({"max_tokens": "1"} | dict(fields)).items()}
         action = {"id": str(next(self.numbers)), "name": f"study.{name}", "files": stored, "data": data}
         reply = self._sync(action=action | {"fields": fields})
         while reply["busy"]:
@@ -207,7 +207,7 @@ def test_a_run_keeps_its_files_and_takes_in_those_that_were_missing(panel, data,
     page = client.act("run", fields={"fps": "2"})
     assert "1 of 6 cells failed" in page["study-results"]
     assert "fps: no effect" in page["study-results"]  # a warning from another thread
-    folder = page["study-python"].split("out=&#39;")[1].split("&#39;")[0]
+    folder = page["study-python"].split("wb.load_run(&#39;")[1].split("&#39;")[0]
     shutil.copytree(folder, tmp_path / "before")
 
     client.act("add", late)
@@ -219,6 +219,23 @@ def test_a_run_keeps_its_files_and_takes_in_those_that_were_missing(panel, data,
     assert [cell.timings for cell in after[:5]] == [cell.timings for cell in before[:5]]
 
 
+def test_the_word_default_stands_for_an_empty_box(panel, data):
+    client = Client(panel)
+    client.act("add", {"a.png": data / "images" / "0.png"})
+    axes = {"system": "default\nBe brief.", "temperature": "default, 0.7", "top_p": "default, 0.5"}
+    page = client.act("run", fields={"prompt": "a", "max_tokens": "1", "seed": "0,1,2"} | axes)
+    table = wb.load_run(page["study-python"].split("out=&#39;")[1].split("&#39;")[0]).df
+    assert len(table) == 24 and table["system"].isna().sum() == 12
+    assert (set(table["temperature"]), set(table["top_p"])) == ({0, 0.7}, {1, 0.5})
+    assert "stale" not in page["study-results"]
+    assert "has changed since" in client.act("add", {"b.png": data / "images" / "1.png"})["study-results"]
+
+
+def test_a_text_file_is_offered_as_the_table(panel, data):
+    page = Client(panel).act("add", {"rows.txt": data / "rows.csv", "a.png": data / "images" / "0.png"})
+    assert "rows.txt was not read" in page["notice"] and '<option value="rows.txt"' in page["study-dataset"]
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -227,7 +244,10 @@ def test_a_run_keeps_its_files_and_takes_in_those_that_were_missing(panel, data,
         ({"seed": "1, 1"}, "Seed has 1 twice"),
         ({"score": "iou"}, "needs an expected box"),
         ({"json_schema": __file__}, "not valid JSON (Expecting value: line 1 column 1"),
-        ({"prompt": ""}, "The sweep has no prompt"),
+        ({"prompt": ""}, "type one under Prompts"),
+        ({"max_pixels": "3,136, 12,544"}, "write 3136 or else 3, 136"),
+        ({"max_tokens": "1,024"}, "write 1024 or else"),
+        ({"temperature": "0,7"}, "write 0.7 or else 0, 7"),
     ],
 )
 def test_a_refused_study_says_why_and_leaves_no_run(panel, data, fields, message):

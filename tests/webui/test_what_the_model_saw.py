@@ -121,8 +121,10 @@ def test_a_comparison_shows_all_its_pictures_and_is_marked_when_they_change(scre
 
 
 def test_an_answer_that_may_be_a_guess_has_a_note(screen, tmp_path):
+    screen.set("Seed", "5")
     screen.ask(COLOUR)
-    expect(screen.notes).to_contain_text(["The model saw no picture"])
+    expect(screen.notes).to_contain_text(["The model saw no picture", "Seed had no effect"])
+    screen.set("Seed", "")
     screen.press("New chat")
     picture, prompt, _ = find_task(3)
     picture.save(tmp_path / "scene.png")

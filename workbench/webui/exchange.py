@@ -40,7 +40,7 @@ class Question:
     files: tuple[Attachment, ...]  # those that this turn brings
     messages: list[Message]  # the whole conversation, this turn included
     sampling: dict[str, Any]
-    unused: tuple[str, ...]  # media settings that none of the files can use
+    unused: tuple[str, ...]  # settings that none of the files can use, or that a greedy answer ignores
     start: dict[str, Any] = field(default_factory=dict)  # prefill and thinking, if given
     seen: tuple[Attachment, ...] = ()  # the files of the whole conversation, in its order
     notes: tuple[str, ...] = ()  # why the answer may not be what the user expects
@@ -86,6 +86,8 @@ class Question:
         new = tuple(file for file in files if file not in seen)
         messages.append(user(text, new))
         unused = tuple(name for name in sizing if name not in used)
+        if not sampling.get("temperature"):
+            unused += tuple(name for name in ("top_p", "seed") if name in sampling)
         notes = _question_notes(family, files, history)
         return cls(text, new, messages, sampling, unused, start, tuple(seen), notes)
 

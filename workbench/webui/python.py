@@ -43,6 +43,8 @@ def preamble(runtime: Runtime) -> list[str]:
 
 
 def _map_lines(shown: WordAttention) -> list[str]:
+    if not shown.figure:  # it is still being made, or was refused
+        return []
     arguments = ", ".join(
         filter(None, [f"slice({shown.word.start}, {shown.word.stop})", _keywords(shown.options)])
     )

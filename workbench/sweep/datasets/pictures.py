@@ -159,7 +159,8 @@ def _among_uploads(item: Any, base: Path, uploads: Path) -> Any:
         return str(found)
     # One answer for missing and forbidden alike, so that it tells nothing about the disk.
     raise InputError(
-        f"{item[:200]!r} is not among the uploaded files: upload it, and write its path from the table."
+        f"{item[:200]!r} is not among the uploaded files: upload it, and write its path from the table. "
+        "A file keeps its folder only if you upload that folder."
     )
 
 

@@ -10,7 +10,7 @@ from workbench.webui.settings import ANSWER_FIELDS, FIELDS, Field, read_field
 # Their one value may itself hold commas.
 SINGLE = [field for field in ANSWER_FIELDS if field.name != "thinking"]
 LISTED = [field for field in FIELDS if field not in SINGLE]
-_DEFAULT = "default"
+_DEFAULTS = {"temperature": 0.0, "top_p": 1.0}  # the other settings take None
 
 
 def read_axes(fields: Mapping[str, str]) -> dict[str, Any]:
@@ -20,6 +20,7 @@ def read_axes(fields: Mapping[str, str]) -> dict[str, Any]:
     values: dict[str, list[Any]] = {
         name: [line for line in text(name).split("\n") if line.strip()] for name in ("prompt", "system")
     }
+    values["system"] = [None if _is_default(line) else line for line in values["system"]]
     values |= {field.name: _listed(field, text(field.name)) for field in LISTED}
     values |= {field.name: [read_field(field, text(field.name))] for field in SINGLE}
     values["score"] = [text("score") or None]
@@ -32,8 +33,14 @@ def read_axes(fields: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _listed(field: Field, text: str) -> list[Any]:
-    # 200,704 is more likely one number than a budget of 200 pixels and one of 704.
-    if field.name == "max_pixels" and re.fullmatch(r"\s*\d{1,3}(,\d{3})+\s*", text):
-        raise InputError(f"{field.label}: commas separate values, so write {text.strip().replace(',', '')}.")
+    for word in (word.strip(",") for word in text.split()):
+        thousands = re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", word)
+        if thousands or (field.read is float and re.fullmatch(r"\d+,\d+", word)):
+            one, several = word.replace(",", "" if thousands else "."), word.replace(",", ", ")
+            raise InputError(f"{field.label}: commas separate values, so write {one} or else {several}.")
     parts = filter(None, map(str.strip, text.split(",")))
-    return [None if part.lower() == _DEFAULT else read_field(field, part) for part in parts]
+    return [_DEFAULTS.get(field.name) if _is_default(part) else read_field(field, part) for part in parts]
+
+
+def _is_default(text: str) -> bool:
+    return text.strip().lower() == "default"

@@ -44,6 +44,8 @@ class Run:
         try:
             with collecting(self.warnings):
                 rows = self.source.rows()
+                if "prompt" not in self.settings and not any(row.prompt or row.error for row in rows):
+                    raise InputError("There is no prompt: type one under Prompts, or give the Prompt column.")
                 llm.sweep(
                     dataset=rows, out=self.folder, use_tqdm=False, _monitor=self.monitor, **self.settings
                 )

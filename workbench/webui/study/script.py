@@ -8,7 +8,9 @@ from workbench.webui.study.analysis import Analysis, Choice
 def study_script(runtime: Runtime, analysis: Analysis, choice: Choice, x: str | None) -> str:
     """`x` is that of the plot, if one is shown."""
     run, score = analysis.run, analysis.score
-    if run.source is None:
+    # The same call would go on to answer the cells that are missing or have failed.
+    is_whole = len(analysis.saved) == analysis.saved._table.total and analysis.saved.df["error"].isna().all()
+    if run.source is None or not is_whole:
         lines = ["import workbench as wb", "", f"s = wb.load_run({str(run.folder)!r})"]
     else:
         arguments = {**run.source.arguments(), **run.settings}

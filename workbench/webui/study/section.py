@@ -24,6 +24,7 @@ from workbench.webui.study.uploads import TOP, Uploads, checked_name, tables_amo
 from workbench.webui.visits import Visit
 
 _AXES = forms.axes()
+_STALE = Markup('<p class="warning stale">The dataset above has changed since this run began.</p>')
 
 
 class Shown(NamedTuple):
@@ -50,6 +51,11 @@ class Studies:
     @property
     def running(self) -> Run | None:
         return next((run for run in self.runs if run.running), None)
+
+    @property
+    def is_stale(self) -> bool:
+        began_with = self.drawn.run.source if self.drawn else None
+        return began_with is not None and self.source is not None and began_with != self.source
 
     def find(self, press: Press) -> Run:
         for run in self.runs:
@@ -82,7 +88,7 @@ class Study(Section):
             "study-runs": Markup('<nav aria-label="Runs" aria-busy="{}">{}</nav>').format(
                 is_busy, forms.run_list(state.runs, state.wanted.run if state.wanted else None)
             ),
-            "study-results": state.results.html,
+            "study-results": (_STALE if state.is_stale else Markup()) + state.results.html,
         }
 
     def python(self, visit: Visit) -> str:
@@ -104,6 +110,8 @@ class Study(Section):
         else:
             tops = {PurePosixPath(name).parts[0] if "/" in name else TOP for name in names}
             source = Source(uploads, tables[0] if tables else tops.pop() if len(tops) == 1 else TOP)
+            if not tables and (texts := tables_among(names, (".txt",))):  # which is as often a README
+                visit.warn(f"{texts[0]} was not read. If it is your table, choose it under Table or folder.")
         self._read(visit, source)
 
     @action

@@ -13,7 +13,7 @@ from workbench.errors import InputError
 from workbench.webui.section import Upload
 
 TOP = "."
-_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+_TABLES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".xlsm", ".xls")
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Uploads:
 
     @cached_property
     def tables(self) -> list[str]:
-        return tables_among(self.files)
+        return tables_among(self.files) + tables_among(self.files, (".txt",))
 
     @cached_property
     def folders(self) -> list[str]:
@@ -67,9 +67,9 @@ def checked_name(name: str) -> str:
     return str(path)
 
 
-def tables_among(names: Iterable[str]) -> list[str]:
+def tables_among(names: Iterable[str], endings: tuple[str, ...] = _TABLES) -> list[str]:
     """Hidden files, such as the ._rows.csv that macOS leaves, are no tables."""
-    return _top_down(name for name in names if name.lower().endswith(_TABLES) and "/." not in f"/{name}")
+    return _top_down(name for name in names if name.lower().endswith(endings) and "/." not in f"/{name}")
 
 
 def _top_down(names: Iterable[str]) -> list[str]:

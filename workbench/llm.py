@@ -207,7 +207,9 @@ class LLM:
     def __repr__(self) -> str:
         facts = self._runtime.describe()
         adapter = ", adapter={adapter!r}" * (facts.get("adapter", facts["model"]) != facts["model"])
-        return ("LLM({model!r}" + adapter + ", device={device!r}, dtype={dtype!r})").format(**facts)
+        rounded = ", quantization={quantization!r}" * bool(self._runtime.rounding)
+        form = "LLM({model!r}" + adapter + ", device={device!r}, dtype={dtype!r}" + rounded + ")"
+        return form.format(**facts)
 
     def _ask_streaming(self, media: Any, prompt: str, settings: Mapping[str, Any]) -> Stream:
         return Stream(Run.prepare(self._runtime, from_settings(media, prompt, settings)))

@@ -40,10 +40,16 @@ def _check_installation(args: argparse.Namespace) -> bool:
 
     from workbench.doctor import steps
     from workbench.doctor.environment import describe
+    from workbench.models.loading.quantization import ROUNDINGS
 
     for name in "rehearse", "minutes", "out":
         if getattr(args, name) is not None:
             raise InputError(f"--{name} applies to the full check of a card: add --gpu.")
+    if (width := flags.given(args, flags.MODEL_FLAGS).get("quantization")) in ROUNDINGS:
+        raise InputError(
+            f"--quantization {width} changes the answers on purpose, so it cannot agree with transformers: "
+            "leave it out. The kernels for rounded weights are checked all the same."
+        )
     print(f"{describe()}\n")
     healthy = steps.kernels("cpu", *["cuda:0"] * torch.cuda.is_available())
     if args.model is not None:

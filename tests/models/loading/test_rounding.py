@@ -10,6 +10,7 @@ from tests.support.adapters import adapted
 from tests.support.cases import texture
 from tests.support.families import BUILDERS
 from tests.support.quantized import quantize
+from workbench.cli import main
 from workbench.errors import InputError
 from workbench.layers.linear import Linear
 from workbench.layers.quantized.linear_integer import IntegerLinear
@@ -122,6 +123,18 @@ def test_a_run_is_not_resumed_at_another_width(shapes, tmp_path):
     shapes("int8").sweep(media=SCENE, prompt=FIND, out=tmp_path / "run")
     with pytest.raises(InputError, match="with quantization=int8, not None"):
         shapes(None).sweep(media=SCENE, prompt=FIND, out=tmp_path / "run")
+
+
+def test_joined_runs_and_their_page_name_the_width(shapes, tmp_path):
+    base, small = (shapes(q).sweep(media=SCENE, prompt=FIND) for q in (None, "int8"))
+    assert list(base.join(small).df["model"]) == ["shapes", "shapes (int8)"]
+    assert "with int8 weights" in small.to_html(tmp_path / "page.html").read_text(encoding="utf-8")
+    assert repr(shapes("int8")).endswith("quantization='int8')")
+
+
+def test_the_doctor_does_not_call_rounding_a_fault(capsys):
+    assert main(["doctor", "--verify", "shapes", "--quantization", "int8"]) == 2
+    assert "changes the answers on purpose" in capsys.readouterr().err
 
 
 def test_what_cannot_be_rounded_is_refused(qwen_folder, tmp_path):

@@ -123,9 +123,10 @@ def page(table: Table, notes: Sequence[str], columns: Any) -> str:
 def _origin(header: Record, session: Record) -> str:
     model = header["model"]
     name = model["name"] + (f" with the adapter {model['adapter']}" if "adapter" in model else "")
+    weights = f" with {model['quantization']} weights," if model.get("quantization") else ""
     versions = ", ".join(f"{library} {number}" for library, number in session["versions"].items())
     return (
-        f"{name} ({model['fingerprint'][:12]}) in {model['dtype']} on {session['device']}, with "
+        f"{name} ({model['fingerprint'][:12]}){weights} in {model['dtype']} on {session['device']}, with "
         f"{session['kernels']} kernels and the run seed {header['seed']}. "
         f"Started {session['started']}; {versions}."
     )

@@ -124,7 +124,8 @@ def _names(runs: Sequence[SavedRun]) -> list[str]:
     models = [run.header["model"] for run in runs]
     folders = [f"run {n}" if run.folder.temporary else run.folder.path.name for n, run in enumerate(runs, 1)]
     adapters = [model.get("adapter") and PurePath(model["adapter"]).name for model in models]
-    for details in [None] * len(runs), adapters, [model["dtype"] for model in models], folders:
+    widths, dtypes = ([model.get(name) for model in models] for name in ("quantization", "dtype"))
+    for details in [None] * len(runs), adapters, widths, dtypes, folders:
         names = [model["name"] + (f" ({more})" if more else "") for model, more in zip(models, details)]
         if len(set(names)) == len(names):
             return names

@@ -1,4 +1,4 @@
-"""How often each map finds the object that was asked about, on COCO photos. Prints Markdown tables.
+"""How often each map finds the object that was asked about, on COCO photos. Prints a Markdown table.
 
 A photo's object is the class with the largest mask among those that cover 2% to 35% of it. A map hits if its
 highest cell is at least a quarter on that mask. In the order of their ids, the photos that have an object go
@@ -14,7 +14,6 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
-from scipy.stats import binomtest
 
 from workbench import LLM, Result
 from workbench.inspect.attention.picture_map import PictureMap
@@ -24,6 +23,17 @@ BASELINE = "attention, contrast"
 MAPS: dict[str, Callable[[Result], PictureMap]] = {
     BASELINE: lambda result: result.attention(0),
     **{name: lambda result, name=name: result.saliency(0, method=name) for name in METHODS},  # type: ignore[misc]
+}
+
+
+QUESTIONS = {
+    "color": ["What color is the {}? Answer with one word."],
+    "other": [
+        "Is there a {} in the picture?",
+        "Where is the {}?",
+        "Is the {} large or small?",
+        "Describe the {}.",
+    ],
 }
 
 
@@ -54,7 +64,7 @@ def is_hit(made: PictureMap, mask: Image.Image) -> bool:
 def mean_and_interval(values: np.ndarray) -> str:
     """A 95% bootstrap interval, over photos."""
     means = np.random.default_rng(0).choice(values, (10_000, len(values))).mean(1)
-    return "{:+.2f} ({:+.2f} to {:+.2f})".format(values.mean(), *np.quantile(means, [0.025, 0.975]))
+    return "{:.2f} ({:.2f} to {:.2f})".format(values.mean(), *np.quantile(means, [0.025, 0.975]))
 
 
 def main() -> None:
@@ -62,34 +72,35 @@ def main() -> None:
     parser.add_argument("annotations", type=Path, help="COCO's instances file")
     parser.add_argument("images", type=Path, help="the folder of its photos")
     parser.add_argument("--half", choices=("first", "second"), default="second")
-    parser.add_argument("--question", default="What color is the {}? Answer with one word.")
-    parser.add_argument("--faithfulness", type=int, metavar="N", help="on the first N photos only")
-    parser.add_argument("--photos", type=int, metavar="N", help="everything on the first N photos only")
+    parser.add_argument("--questions", choices=QUESTIONS, default="color")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--faithfulness", action="store_true", help="which takes most of the time")
+    parser.add_argument("--photos", type=int, metavar="N", help="the first N photos only")
     args = parser.parse_args()
     chosen = list(photos(args.annotations))[args.half == "second" :: 2][: args.photos]
+    questions, names = QUESTIONS[args.questions], [BASELINE, *args.methods]
 
+    # For each map, photo and question: whether it hit, its seconds and its faithfulness gap.
+    figures = np.zeros((len(names), len(chosen), len(questions), 3))
     with LLM("HuggingFaceTB/SmolVLM-256M-Instruct") as llm:
-        results = [
-            llm.ask(args.images / file, args.question.format(name), max_tokens=1, do_image_splitting=False)
-            for file, name, _ in chosen
-        ]
-        print(f"{len(results)} photos, {args.question!r}")
-        print("| Map | Hit rate | Less the attention map's | CPU seconds for a map |\n|---|---|---|---|")
-        maps, hits = {}, {}
-        for name, make in MAPS.items():
-            began = time.process_time()
-            maps[name] = [make(result) for result in results]
-            seconds = (time.process_time() - began) / len(results)
-            hits[name] = np.array([is_hit(made, mask) for made, (*_, mask) in zip(maps[name], chosen)], int)
-            low, high = binomtest(int(hits[name].sum()), len(results)).proportion_ci(method="wilson")
-            gain = mean_and_interval(hits[name] - hits[BASELINE])
-            rate = f"{hits[name].mean():.2f} ({low:.2f} to {high:.2f})"
-            print(f"| {name} | {rate} | {gain} | {seconds:.1f} |", flush=True)
+        for photo, question in np.ndindex(figures.shape[1:3]):
+            file, thing, mask = chosen[photo]
+            prompt = questions[question].format(thing)
+            result = llm.ask(args.images / file, prompt, max_tokens=1, do_image_splitting=False)
+            for index, name in enumerate(names):
+                began = time.process_time()
+                made = MAPS[name](result)
+                seconds = time.process_time() - began
+                gap = made.faithfulness([0.1], controls=1).gap if args.faithfulness else np.nan
+                figures[index, photo, question] = is_hit(made, mask), seconds, gap
 
-        print("\n| Map | Faithfulness gap, with a tenth of the cells erased |\n|---|---|")
-        for name, made in maps.items():
-            gaps = [one.faithfulness([0.1], controls=1).gap for one in made[: args.faithfulness]]
-            print(f"| {name} | {mean_and_interval(np.array(gaps))} |", flush=True)
+    hits, seconds, gaps = np.moveaxis(figures.mean(2), -1, 0)
+    print(f"{len(chosen)} photos, with {questions}")
+    print(f"| Map | Hit rate | Gain over attention | CPU seconds | Faithfulness gap |\n{'|---' * 5}|")
+    for index, name in enumerate(names):
+        rate, gain = mean_and_interval(hits[index]), mean_and_interval(hits[index] - hits[0])
+        gap = mean_and_interval(gaps[index]) if args.faithfulness else ""
+        print(f"| {name} | {rate} | {gain} | {seconds[index].mean():.1f} | {gap} |")
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from workbench.engine.inputs import StepInputs
 from workbench.engine.runner import Runner
 from workbench.errors import InputError
 from workbench.inspect.gradients.autograd import differentiable_ops, recomputed, recomputing_layers
-from workbench.inspect.gradients.memory import LOGIT_ROWS, check_pass_fits
+from workbench.inspect.gradients.memory import LOGIT_ROWS, check_pass_fits, release_freed_memory
 from workbench.inspect.gradients.objective import Objective, Term
 from workbench.inspect.gradients.probes import PIXELS, Probe, Probed, ProbingTapper
 from workbench.inspect.sites import check_fits
@@ -105,6 +105,7 @@ class _Pass:
         self._model = runner.model
         self._runner, self._prompt, self._ids, self._left = runner, run.prompt, ids, left
         self._probes = [one.probe for one in found]
+        self._through_tower = any(p.in_tower and p.site != "vision.out" for p in self._probes)
         self._ops = differentiable_ops(runner.ops, runner.device, runner.dtype)
         self._anchor = torch.zeros((), device=runner.device, requires_grad=True)
         self._edits = [tap for tap in run.taps if not isinstance(tap, Capture)]
@@ -129,6 +130,8 @@ class _Pass:
         if self._left.is_set():
             raise CancelledError
         self._cache.clear()
+        if self._through_tower:
+            release_freed_memory()
 
     def _inputs(self) -> tuple[Tensor, Step]:
         model, prompt, count, device = self._model, self._prompt, len(self._ids), self._runner.device

@@ -1,6 +1,8 @@
-"""What a backward pass needs, worked out before it starts."""
+"""What memory a backward pass needs, and keeping it to that."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Sequence
 
 from workbench.engine.memory.capacity import free_memory
@@ -37,6 +39,12 @@ def pass_bytes(run: Run, probes: Sequence[Probe], tokens: int) -> int:
         kept += patches * tower.width * (tower.depth + _COPIES) + 2 * visual.pixels.size
         peaks.append(_COPIES * tower.peak_values(visual))
     return 4 * (kept + max(peaks) + _COPIES * PANEL_WEIGHTS)
+
+
+def release_freed_memory() -> None:
+    """The inputs that are kept leave holes in glibc's heap, which over a tower would add up to a gigabyte."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def check_pass_fits(run: Run, probes: Sequence[Probe], tokens: int) -> None:

@@ -35,7 +35,7 @@ def test_a_small_model_generates_the_right_tokens_in_the_interpreter(qwen_folder
         "write_kv",
         "paged_attention",
     ):
-        assert [op, "triton"] in [line.split()[:2] for line in explanation.splitlines()]
+        assert f"{op:<18}triton" in explanation
     for messages, (token_ids, total) in zip(conversations, answers, strict=True):
         reference = qwen_oracle.generate(messages, 4)
         assert token_ids == reference.token_ids

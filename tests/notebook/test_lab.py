@@ -49,7 +49,8 @@ CELLS = {
     "four": f"wb.compare(llm, 'my scene.png', 'Hi', max_tokens=1, top_k=[1, 2, 3, 4], system={SYSTEMS!r})",
     # A bar appears after a second.
     "progress": "import time\n"
-    "s = llm.sweep(None, 'Hi', seed=[0, 1], max_tokens=1, score=lambda cell: time.sleep(1.1) or 0)",
+    "s = llm.sweep(None, 'Hi', seed=[0, 1], temperature=1, max_tokens=1,"
+    " score=lambda cell: time.sleep(1.1) or 0)",
     "hub": f"%env JUPYTERHUB_SERVICE_PREFIX={PREFIX}\n%wb_panel --into hub",
     # The server answers there as it does when it has no proxy.
     "no proxy": f"%env JUPYTERHUB_SERVICE_PREFIX={PREFIX}bare/\n%wb_panel --into bare",

@@ -85,11 +85,10 @@ def kernels(*devices: str) -> bool:
             print(f"Kernels on {device} in {str(dtype).removeprefix('torch.')}")
             # With its own check on, selection would swap a wrong kernel for the reference and so hide it.
             ops = select_ops(device, dtype, self_check=False)
-            width = max(map(len, ops.choices))
             for name, check in check_ops(ops, device, dtype).items():
                 choice, verdict = ops.choices[name], "ok" if check.ok else "FAILED"
                 detail = choice.reason if choice.backend == "reference" and check.ok else check
-                print(f"  {name:<{width}} {choice.backend:<11}{verdict:<8}{detail}")
+                print(f"  {name:<17} {choice.backend:<11}{verdict:<8}{detail}")
                 healthy &= check.ok
     return healthy
 

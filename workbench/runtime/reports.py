@@ -105,9 +105,7 @@ def explain(runtime: Runtime) -> Explanation:
         merged = facts["weights"] == "float32" and not packed
         lines.append(f"Adapter: {facts['adapter']}, {'merged into' if merged else 'kept beside'} the weights")
     lines += runtime.family.notes()
-    choices = runtime.ops.choices
-    width = max(map(len, choices))
-    lines += [f"  {op:<{width}} {choice.backend:<11}{choice.reason}" for op, choice in choices.items()]
+    lines += [f"  {op:<17} {choice.backend:<11}{choice.reason}" for op, choice in runtime.ops.choices.items()]
     if len(shards := runtime.shards) > 1:
         shares = {
             "heads": [shard.heads.size for shard in shards],

@@ -17,7 +17,12 @@ ALLOWED = (
     "runs x86 code",
     # What no package supplies
     NO_PUBLISHED,
+    "the COCO photos are not in ../shared",
     "transformers lacks this family",
+    # What CI does not install: llama.cpp has to be compiled, and the panel's other tests use Chromium
+    "could not import 'gguf'",
+    "could not import 'llama_cpp'",
+    "Firefox is not on PATH",
 )
 
 

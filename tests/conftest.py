@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import checkpoints, skips
 from tests.support.oracle import Oracle
@@ -35,6 +36,13 @@ def _scheduling_is_left_alone():
     if SCHEDULING and os.sched_getscheduler(0) != SCHEDULING[0]:
         os.sched_setscheduler(0, *SCHEDULING)
         pytest.fail("This test, or a fixture of it, changed the main thread's scheduling policy.")
+
+
+@pytest.fixture
+def restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

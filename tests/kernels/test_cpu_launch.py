@@ -15,14 +15,8 @@ import torch
 from workbench_kernels import cpu
 
 pytest.importorskip("numba")
+pytestmark = pytest.mark.usefixtures("restore_threads")
 linear, _ = cpu.offer(torch.device("cpu"), torch.float32)["linear"]
-
-
-@pytest.fixture(autouse=True)
-def restore_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 def exact_problem(tokens):

@@ -19,12 +19,9 @@ ops = SimpleNamespace(**{name: function for name, (function, _) in cpu.offer(CPU
 
 
 @pytest.fixture(autouse=True)
-def seeded_and_threaded():
+def seeded_and_threaded(restore_threads):
     torch.manual_seed(0)
-    before = torch.get_num_threads()
     torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
 
 
 def agree(name, *arguments):

@@ -7,6 +7,7 @@ from tests.repeatable import op_cases
 from workbench_kernels import select_ops
 from workbench_kernels.samples import Samples
 
+pytestmark = pytest.mark.usefixtures("restore_threads")
 CPU = torch.device("cpu")
 # Each side of every count of tokens at which a product changes its kernel or its plan.
 SIZES = [1, 2, 3, 4, 5, 7, 15, 16, 23, 24, 47, 48, 73, 361]
@@ -15,13 +16,6 @@ SIZES = [1, 2, 3, 4, 5, 7, 15, 16, 23, 24, 47, 48, 73, 361]
 @pytest.fixture(scope="module")
 def ops():
     return select_ops(CPU, torch.float32, self_check=False, batch_invariant=True)
-
-
-@pytest.fixture(autouse=True)
-def _restore_threads():
-    before = torch.get_num_threads()
-    yield
-    torch.set_num_threads(before)
 
 
 def on_changing_threads(function):

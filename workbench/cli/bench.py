@@ -86,6 +86,7 @@ def run(args: argparse.Namespace) -> int:
 def _measure(args: argparse.Namespace, scratch: Path) -> Table:
     from workbench.bench import generation, llama_cpp, preprocessing, scaling, sweeping
     from workbench.models.loading.checkpoint import LAPTOP_MODEL
+    from workbench.models.loading.quantization import ROUNDINGS
 
     settings, model = flags.given(args, flags.MODEL_FLAGS), args.model
     if args.suite == "sweep":
@@ -114,7 +115,7 @@ def _measure(args: argparse.Namespace, scratch: Path) -> Table:
             raise InputError("The llama.cpp suite writes its own weights: give --shape, not --model.")
         batches = sorted(set(args.batches or cases.CPU_BATCHES))
         return llama_cpp.compare(shape, scratch, settings, batches, args.rounds, args.steps)
-    if args.suite == "quantization" and args.quantization not in ("int8", "int4"):
+    if args.suite == "quantization" and args.quantization not in ROUNDINGS:
         raise InputError("The quantization suite needs --quantization int8 or --quantization int4.")
     generation.check_rivals(args.against or ())  # before gigabytes of weights are written
     model = model or str(shapes.write_checkpoint(shape, scratch))

@@ -45,7 +45,7 @@ def _check_installation(args: argparse.Namespace) -> bool:
     for name in "rehearse", "minutes", "out":
         if getattr(args, name) is not None:
             raise InputError(f"--{name} applies to the full check of a card: add --gpu.")
-    if (width := flags.given(args, flags.MODEL_FLAGS).get("quantization")) in ROUNDINGS:
+    if (width := args.quantization) in ROUNDINGS:
         raise InputError(
             f"--quantization {width} changes the answers on purpose, so it cannot agree with transformers: "
             "leave it out. The kernels for rounded weights are checked all the same."

@@ -149,6 +149,10 @@ def notes(messages: Iterable[str]) -> Markup:
     return join(map(Markup('<p class="note">{}</p>').format, messages))
 
 
+def attributes(**data: object) -> Markup:
+    return join(Markup(' data-{}="{}"').format(name, value) for name, value in data.items())
+
+
 def hint(text: str) -> Markup:
     return Markup('<p class="hint">{}</p>').format(text)
 

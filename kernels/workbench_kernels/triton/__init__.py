@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -25,7 +25,7 @@ from workbench_kernels.triton import (
     rows,
     sampling,
 )
-from workbench_kernels.triton.tiles import OLDEST_CARD, tiles_for
+from workbench_kernels.triton.tiles import OLDEST_CARD, Tiles, tiles_for
 
 if TYPE_CHECKING:
     from workbench_kernels.selection import Offer
@@ -91,13 +91,18 @@ def card_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if on_card else (8, 0)
 
 
+@lru_cache
+def _tiles(capability: tuple[int, int], dtype: torch.dtype, one_order: bool) -> Tiles:
+    tiles = tiles_for(capability, dtype)
+    return tiles.in_one_order() if one_order else tiles
+
+
 def _linear_for_any_dtype(
     capability: tuple[int, int], x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:  # fmt: skip
     """A half-precision model has some products in float32, such as a LoRA's."""
-    tiles = tiles_for(capability, x.dtype).in_one_order()
-    return grouped.linear(x, weight, bias, out_dtype, tiles=tiles)
+    return grouped.linear(x, weight, bias, out_dtype, tiles=_tiles(capability, x.dtype, True))
 
 
 def offer(device: torch.device, dtype: torch.dtype, one_order: bool = False) -> Offer:
@@ -119,8 +124,7 @@ def offer(device: torch.device, dtype: torch.dtype, one_order: bool = False) -> 
     if capability < (8, 0) and dtype == torch.bfloat16:
         raise ValueError(f"{torch.cuda.get_device_name(device)} has no bfloat16 arithmetic: use float16")
 
-    tiles, served = tiles_for(capability, dtype), {}
-    tiles = tiles.in_one_order() if one_order else tiles
+    tiles, served = _tiles(capability, dtype, one_order), {}
     note = " (in Triton's interpreter, which is slow)" if interpreted else ""
     for name, (function, reason) in (_SERVED | _IN_ONE_ORDER if one_order else _SERVED).items():
         if name == "paged_attention" and tiles.prefill_rows is None:

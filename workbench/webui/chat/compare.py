@@ -1,8 +1,11 @@
 """The Compare tab."""
 
+from collections.abc import Sequence
+
 import gradio as gr
 from markupsafe import Markup
 
+from workbench.inspect.compare.layer_reader import first_difference
 from workbench.webui import python, views
 from workbench.webui.chat import forms
 from workbench.webui.controls import Controls
@@ -112,11 +115,12 @@ def _rows(answer: Answer, first: Answer | None) -> list[tuple[str, str]]:
     ours = result.outputs[0].token_ids
     summary = [views.count(len(ours), "token"), f"{result.timings['total']:.2f} s", answer.ending]
     rows.append(("Answer", ", ".join(filter(None, summary))))
-    if first is None or answer is first:
-        return [*rows, ("Against A", "–")]
+    return [*rows, ("Against A", "–" if first is None or answer is first else _against(ours, first))]
+
+
+def _against(ours: Sequence[int], first: Answer) -> str:
     theirs = first.result.outputs[0].token_ids
-    shared = next((i for i, (a, b) in enumerate(zip(ours, theirs)) if a != b), None)
-    if shared is not None:
-        return [*rows, ("Against A", f"parts at token {shared}")]
-    # One is the start of the other, so the shorter was stopped or cut off.
-    return [*rows, ("Against A", "the same" if ours == theirs else "the same, as far as both go")]
+    if (index := first_difference(ours, theirs)) is None:
+        return "the same"
+    # If one is the start of the other, the shorter was stopped or cut off.
+    return f"parts at token {index}" if index < min(len(ours), len(theirs)) else "the same, as far as both go"

@@ -60,11 +60,10 @@ def draw(tab: Tab, answer: Answer | None, board: Board | None) -> dict[str, Mark
 def _button(
     action: str, label: str, pressed: bool | None = None, off: bool = False, **data: object
 ) -> Markup:
-    attributes = {f"data-{name}": value for name, value in data.items()}
-    attributes |= {} if pressed is None else {"aria-pressed": str(pressed).lower()}
-    attributes |= {"disabled": ""} if off else {}
-    listed = views.join(Markup(' {}="{}"').format(*pair) for pair in attributes.items())
-    return Markup('<button data-action="probe.{}"{}>{}</button>').format(action, listed, label)
+    state = "" if pressed is None else f' aria-pressed="{str(pressed).lower()}"'
+    return Markup("<button{}{}>{}</button>").format(
+        views.attributes(action=f"probe.{action}", **data), Markup(state + ' disabled=""' * off), label
+    )
 
 
 def _group(title: str, buttons: Iterable[Markup]) -> Markup:

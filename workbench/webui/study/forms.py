@@ -12,7 +12,7 @@ from workbench.webui.study.axes import LISTED, SINGLE
 from workbench.webui.study.dataset import NO_COLUMN, ROLES, Reading, Source
 from workbench.webui.study.runs import Run
 from workbench.webui.study.uploads import TOP
-from workbench.webui.views import count, hint, join
+from workbench.webui.views import attributes, count, hint, join
 
 _MOST_OPTIONS = 300
 _OPEN_WARNINGS = 4
@@ -99,10 +99,6 @@ def select(label: str, name: str, options: Mapping[str, str], chosen: str = "", 
     return Markup('<label>{0}<select name="{1}" aria-label="{0}"{2}>{3}</select></label>').format(
         label, name, attributes(**data), join(listed)
     )
-
-
-def attributes(**data: object) -> Markup:
-    return join(Markup(' data-{}="{}"').format(name, value) for name, value in data.items())
 
 
 def warnings(messages: Sequence[str]) -> Markup:

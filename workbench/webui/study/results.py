@@ -11,9 +11,9 @@ from workbench.sweep.views import figures
 from workbench.sweep.views.labels import TITLES
 from workbench.viz import grid, html
 from workbench.webui.study.analysis import COSTS, Analysis, Choice
-from workbench.webui.study.forms import attributes, problem, select, warnings
+from workbench.webui.study.forms import problem, select, warnings
 from workbench.webui.study.script import study_script
-from workbench.webui.views import count, hint, join
+from workbench.webui.views import attributes, count, hint, join
 
 _MOST_CASES = 200
 
